@@ -1,0 +1,54 @@
+cmake_minimum_required(VERSION 3.20...4.0)
+project(downslope LANGUAGES CXX)
+
+option(DOWNSLOPE_OPENMP "Use OpenMP threads where the compiler has them" ON)
+option(DOWNSLOPE_WERROR "Treat compiler warnings as errors" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+# Link-time optimization could move code between instruction sets.
+set(CMAKE_INTERPROCEDURAL_OPTIMIZATION OFF)
+
+include_directories(cpp)
+add_compile_options(-Wall -Wextra -Wshadow $<$<BOOL:${DOWNSLOPE_WERROR}>:-Werror>)
+
+find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(pybind11 CONFIG REQUIRED)
+
+file(GLOB common_sources CONFIGURE_DEPENDS cpp/runtime/*.cpp cpp/bindings/*.cpp)
+pybind11_add_module(_core ${common_sources})
+target_compile_definitions(_core PRIVATE
+  DOWNSLOPE_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")
+install(TARGETS _core DESTINATION downslope)
+
+if(DOWNSLOPE_OPENMP)
+  find_package(OpenMP)
+endif()
+if(OpenMP_CXX_FOUND)
+  target_link_libraries(_core PRIVATE OpenMP::OpenMP_CXX)
+else()
+  message(WARNING "Building without OpenMP: downslope will run on one thread.")
+endif()
+
+# Builds the kernels in namespace downslope::<isa>, with the compiler flags that follow.
+file(GLOB kernel_sources CONFIGURE_DEPENDS cpp/kernels/*.cpp)
+function(add_kernels isa)
+  add_library(${isa} OBJECT ${kernel_sources})
+  target_compile_definitions(${isa} PRIVATE DOWNSLOPE_ISA=${isa})
+  # Without contraction, a loop's vector body and its scalar tail round alike.
+  target_compile_options(${isa} PRIVATE ${ARGN}
+    -fopenmp-simd -fno-math-errno -fno-trapping-math -ffp-contract=off
+    $<$<CXX_COMPILER_ID:Clang,AppleClang>:-Wno-pass-failed>)
+  target_link_libraries(_core PRIVATE ${isa})
+endfunction()
+
+add_kernels(baseline)
+include(CheckCXXSymbolExists)
+check_cxx_symbol_exists(__x86_64__ "" DOWNSLOPE_X86)
+if(DOWNSLOPE_X86)
+  add_kernels(avx2 -mavx2 -mfma -mtune=skylake)
+  add_kernels(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mprefer-vector-width=512)
+endif()

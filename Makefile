@@ -1,0 +1,51 @@
+# Every target sets up what it needs in .venv. Choose the interpreter with PYTHON=python3.12.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+export PATH := $(BIN):$(PATH)
+
+CPP := $(shell find cpp bench -name '*.cpp' -o -name '*.h')
+PIP := $(BIN)/python -m pip install --quiet
+
+.PHONY: run test lint format bench build clean
+.PRECIOUS: $(VENV)/group-%
+
+run: $(VENV)/group-run build
+	$(BIN)/python examples/digits.py
+
+test: $(VENV)/group-test build
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: $(VENV)/group-test $(VENV)/group-lint build
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(CPP)
+
+format: $(VENV)/group-lint
+	$(BIN)/ruff check --fix-only --quiet .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(CPP)
+
+# For example: make bench ARGS="--quick adam". Peers that fail to install are listed as missing.
+bench: $(VENV)/group-test build
+	-$(MAKE) $(VENV)/group-peers
+	$(BIN)/python -m bench $(ARGS)
+
+build: $(VENV)/built
+
+clean:
+	rm -rf build $(VENV)/built
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) 'pip>=25.1'
+
+$(VENV)/group-%: pyproject.toml | $(BIN)/python
+	$(PIP) --group $*
+	@touch $@
+
+# An editable install: Python changes apply at once, and C++ changes rebuild what they touch.
+$(VENV)/built: $(VENV)/group-build CMakeLists.txt $(filter cpp/%,$(CPP))
+	$(PIP) --no-build-isolation --editable . -Cbuild-dir=build/$(notdir $(VENV)) $(BUILD_FLAGS)
+	@touch $@

@@ -1,0 +1,59 @@
+"""Times downslope beside its peers, and writes a table, JSON and plots."""
+
+import argparse
+import gc
+import json
+from pathlib import Path
+
+from tqdm import tqdm
+
+from bench import kernels, report, steps
+from bench.harness import Missing, measure
+
+WORKLOADS = [*steps.WORKLOADS, *kernels.WORKLOADS]
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
+    parser.add_argument("names", nargs="*", help="run the workloads whose names hold any of these")
+    parser.add_argument("--quick", action="store_true", help="fewer rounds, and no slow workloads")
+    parser.add_argument("--list", action="store_true", help="print the workloads' names")
+    parser.add_argument("--out", type=Path, default=Path("bench/results"), help="the output folder")
+    arguments = parser.parse_args()
+
+    chosen = [
+        workload
+        for workload in WORKLOADS
+        if any(name in workload.name for name in arguments.names or [""])
+        and not (arguments.quick and workload.slow)
+    ]
+    if not chosen:
+        parser.error("no workload matches; --list prints them, and --quick omits the slow ones")
+    if arguments.list:
+        print(*(workload.name for workload in chosen), sep="\n")
+        return
+
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    rounds, seconds = (3, 0.03) if arguments.quick else (9, 0.1)
+    results, machine = [], report.machine()
+    for workload in (progress := tqdm(chosen, unit="workload", disable=None)):
+        progress.set_description(workload.name)
+        try:
+            results.append(measure(workload, rounds, seconds))
+        except Missing as error:
+            tqdm.write(f"{workload.name} was not run: {error}")
+            continue
+        tqdm.write("\n".join(report.rows(results[-1])))
+        # Written after each workload, so that an interrupted run keeps what it has.
+        record = {"machine": machine, "results": results}
+        (arguments.out / "results.json").write_text(json.dumps(record, indent=1))
+        (arguments.out / "results.md").write_text(report.table(results), encoding="utf-8")
+        gc.collect()
+
+    if plotted := [result for result in results if result["size"]]:
+        report.plot_throughput(plotted, arguments.out / "throughput.png")
+    print(f"\n{report.table(results)}\nWritten to {arguments.out}")
+
+
+if __name__ == "__main__":
+    main()

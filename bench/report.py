@@ -1,0 +1,84 @@
+"""The table, the machine's description and the plot."""
+
+import datetime
+import importlib.metadata
+import os
+import platform
+import re
+from pathlib import Path
+
+from bench.harness import FLOOR, OURS
+from downslope._runtime import config
+
+PACKAGES = ("scipy", "torch", "jax", "optax", "deepspeed", "pot", "scikit-learn", "snapml")
+
+
+def machine():
+    cpuinfo = Path("/proc/cpuinfo")
+    model = cpuinfo.exists() and re.search(r"model name\s*: (.*)", cpuinfo.read_text())
+    installed = {d.name.lower(): d.version for d in importlib.metadata.distributions()}
+    return {
+        "date": datetime.date.today().isoformat(),
+        "CPU": model[1] if model else platform.processor(),
+        "CPUs": os.cpu_count(),
+        "system": f"{platform.system()} {platform.machine()}",
+        "Python": platform.python_version(),
+        **config(),
+        **{name: installed.get(name, "missing") for name in PACKAGES},
+    }
+
+
+def duration(seconds):
+    unit, scale = ("µs", 1e6) if seconds < 1e-3 else ("ms", 1e3) if seconds < 1 else ("s", 1)
+    return f"{seconds * scale:.3g} {unit}"
+
+
+def timing(result, name):
+    """The median, and half the range of the rounds."""
+    median, samples = result["seconds"][name], result["samples"][name]
+    return f"{duration(median)} ±{(max(samples) - min(samples)) / 2 / median:.0%}"
+
+
+def rows(result):
+    for bar in result["bars"]:
+        cells = [result["name"], timing(result, OURS), "no peer", "", "", ""]
+        if rival := bar["rival"]:
+            cells[2:5] = rival, timing(result, rival), f"{bar['ratio']:.2f}×"
+            if bar["bar"]:
+                cells[5] = f"{bar['bar']:.3g}× {'met' if bar['ratio'] >= bar['bar'] else 'MISSED'}"
+        yield f"| {' | '.join(cells)} |"
+
+
+def table(results):
+    lines = ["| workload | downslope | against | its time | ratio | bar |", "| --- " * 6 + "|"]
+    lines += [row for result in results for row in rows(result)]
+    missing = {name: why for result in results for name, why in result["missing"].items()}
+    lines += [f"\nMissing: {name} ({why})" for name, why in missing.items()]
+    return "\n".join(lines) + "\n"
+
+
+def new_figure(**keywords):
+    from matplotlib.figure import Figure
+
+    return Figure(layout="constrained", dpi=120, **keywords)
+
+
+def plot_throughput(results, path):
+    curves = {}
+    for result in results:
+        for name, seconds in result["seconds"].items():
+            curve = curves.setdefault("memory floor" if name.startswith(FLOOR) else name, {})
+            curve[result["size"]] = max(
+                curve.get(result["size"], 0), result["size"] / seconds / 1e9
+            )
+    figure = new_figure(figsize=(7, 4))
+    axes = figure.subplots()
+    for name, curve in curves.items():
+        style = {"color": "gray", "linestyle": "--"} if FLOOR in name else {"marker": "o"}
+        axes.plot(list(curve), list(curve.values()), label=name, **style)
+    axes.set_xscale("log", base=2)
+    axes.set(xlabel="parameters", ylabel="billion parameters a second", ylim=0)
+    axes.set_title(f"One Adam step, float32, {config()['threads']} threads")
+    axes.grid(alpha=0.3)
+    axes.legend()
+    figure.savefig(path)

@@ -1,0 +1,34 @@
+#include "bindings/module.h"
+
+#include <pybind11/native_enum.h>
+
+#include "runtime/isa.h"
+#include "runtime/threads.h"
+
+namespace py = pybind11;
+using namespace downslope;
+
+PYBIND11_MODULE(_core, module) {
+  py::native_enum<Isa>(module, "Isa", "enum.Enum")
+      .value("baseline", Isa::baseline)
+      .value("avx2", Isa::avx2)
+      .value("avx512", Isa::avx512)
+      .finalize();
+  module.def("cpu_supports", &cpu_supports);
+  module.def("active_isa", &active_isa);
+  module.def("activate", [](Isa isa) {
+    if (!cpu_supports(isa)) throw py::value_error("this CPU lacks that instruction set");
+    activate(isa);
+  });
+
+  module.attr("compiler") = DOWNSLOPE_COMPILER;
+  module.attr("has_openmp") = has_openmp();
+  module.def("thread_count", &thread_count);
+  module.def("set_thread_count", &set_thread_count);
+  module.def("limit_default_thread_count", &limit_default_thread_count);
+  module.def("mark_forked", &mark_forked);
+
+  bind_regions(module);
+  bind_plan(module);
+  bind_losses(module);
+}

@@ -1,0 +1,12 @@
+// The parts of the extension module.
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+namespace downslope {
+
+void bind_regions(pybind11::module_& module);
+void bind_plan(pybind11::module_& module);
+void bind_losses(pybind11::module_& module);
+
+}  // namespace downslope

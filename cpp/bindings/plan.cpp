@@ -1,0 +1,223 @@
+#include "bindings/plan.h"
+
+#include <pybind11/native_enum.h>
+#include <pybind11/stl.h>
+
+#include <cmath>
+
+#include "bindings/module.h"
+
+namespace downslope {
+namespace {
+
+template <class Cleanup>
+struct AtExit {
+  Cleanup cleanup;
+  ~AtExit() { cleanup(); }
+};
+template <class Cleanup>
+AtExit(Cleanup) -> AtExit<Cleanup>;
+
+double value_of(Norm norm) { return norm.scaled * norm.unit; }
+
+}  // namespace
+
+Plan::Plan(const std::vector<Slot>& slots, py::function convert, OnNonfinite on_nonfinite,
+           double clip_norm, bool track)
+    : slots_(slots),
+      convert_(std::move(convert)),
+      on_nonfinite_(on_nonfinite),
+      clip_norm_(clip_norm),
+      track_(track) {
+  for (const Slot& slot : slots_) {
+    for (const Extent& extent : slot.extents()) {
+      if (extent.begin != extent.end) written_.push_back(extent);
+    }
+  }
+  std::sort(written_.begin(), written_.end(), [](Extent a, Extent b) { return a.begin < b.begin; });
+  const auto overlap = [](Extent a, Extent b) { return a.overlaps(b); };
+  if (std::adjacent_find(written_.begin(), written_.end(), overlap) != written_.end()) {
+    throw py::value_error("parameters and their state must not share memory");
+  }
+}
+
+void Plan::check_unchanged() const {
+  for (const Slot& slot : slots_) slot.check_unchanged();
+}
+
+bool Plan::is_written(const py::array& array) const {
+  const Extent extent(array);
+  const auto next = std::partition_point(written_.begin(), written_.end(),
+                                         [&](Extent other) { return other.end <= extent.begin; });
+  return next != written_.end() && next->overlaps(extent);
+}
+
+// Checks every gradient and readies the jobs. Returns the number of values that they cover.
+std::size_t Plan::take(const py::sequence& gradients) {
+  if (gradients.size() != slots_.size()) throw py::value_error("wrong number of gradients");
+  stepping_.clear();
+  settling_.clear();
+  projecting_.clear();
+  std::size_t values = 0, chunks = 0;
+  for (std::size_t i = 0; i < slots_.size(); ++i) {
+    Slot& slot = slots_[i];
+    Job& job = slot.job;
+    py::object gradient = gradients[i];
+    const bool idle = gradient.is_none();
+    if (idle) {
+      slot.take_nothing();
+    } else if (!slot.take_dense(gradient) || is_written(gradient)) {
+      gradient = convert_(i, gradient);
+      if (py::isinstance<py::tuple>(gradient)) {
+        const auto [indices, rows] = gradient.cast<std::pair<py::array, py::array>>();
+        slot.take_rows(indices, rows);
+      } else if (!slot.take_dense(gradient)) {
+        throw py::value_error("a gradient was not converted to its parameter's layout");
+      }
+    }
+    held_.push_back(std::move(gradient));
+    const bool settles = idle ? job.average && job.group->average_weight != 0 : !!job.proposal;
+    if (!idle) stepping_.push_back(&job);
+    if (!idle && settles) projecting_.push_back(&slot);
+    if (settles) settling_.push_back(&job);
+    if (!idle || settles) {
+      values += job.count;
+      chunks += job.count / kChunk + 1;
+    }
+  }
+  if (tallies_.size() < chunks) tallies_.resize(chunks);
+  check_unchanged();  // Last, since converting a gradient can run the caller's code.
+  return values;
+}
+
+Pass Plan::pass_over(const std::vector<Job*>& jobs) {
+  return {.jobs = jobs.data(),
+          .job_count = jobs.size(),
+          .tallies = tallies_.data(),
+          .guard = false,
+          .track_gradient = false,
+          .track_step = track_,
+          .clip_norm = clip_norm_,
+          .gradient_norm = {0, 1}};
+}
+
+bool Plan::any_nonfinite() const {
+  return std::any_of(stepping_.begin(), stepping_.end(), [](Job* job) { return job->nonfinite; });
+}
+
+std::vector<std::size_t> Plan::nonfinite() const {
+  std::vector<std::size_t> indices;
+  for (std::size_t i = 0; i < slots_.size(); ++i) {
+    if (slots_[i].job.nonfinite) indices.push_back(i);
+  }
+  return indices;
+}
+
+// A parameter whose projection raises keeps its weights. Returns the first such error.
+std::exception_ptr Plan::run_user_projections() {
+  std::exception_ptr error;
+  for (Slot* slot : projecting_) {
+    if (!slot->user_projection()) continue;
+    try {
+      if (!error) slot->user_projection()();
+    } catch (const py::error_already_set&) {
+      error = std::current_exception();
+    }
+    if (error) slot->job.gradient = {};
+  }
+  return error;
+}
+
+bool Plan::step(const py::sequence& gradients) {
+  if (busy_) throw std::runtime_error("step was called from inside a step of the same optimizer");
+  busy_ = true;
+  const AtExit finish{[this] {
+    held_.clear();
+    busy_ = false;
+  }};
+  const std::size_t values = take(gradients);
+  const StepKernels& kernels = step_kernels();
+  const bool checks = on_nonfinite_ != OnNonfinite::propagate;
+  const bool look_first = std::isfinite(clip_norm_) || on_nonfinite_ == OnNonfinite::skip;
+
+  Pass pass = pass_over(stepping_);
+  pass.guard = checks && !look_first;
+  pass.track_gradient = track_ && !look_first;
+  Tally sums{};
+  bool dropped = false;
+  {
+    const ReleaseGil release(values);
+    if (look_first) {
+      pass.gradient_norm = square_root(kernels.measure(pass).gradient);
+      dropped = checks && !std::isfinite(pass.gradient_norm.scaled);
+    }
+    if (!dropped) {
+      sums = kernels.sweep(pass);
+      for (Slot* slot : projecting_) slot->project_proposal(workspace_);
+    }
+  }
+
+  std::exception_ptr error;
+  if (!dropped) {
+    error = run_user_projections();
+    if (!settling_.empty()) {
+      const ReleaseGil release(values);
+      sums.step = sums.step + kernels.settle(pass_over(settling_)).step;
+    }
+    for (Job* job : stepping_) *job->clock = {job->clock->steps + 1, job->carry};
+    ++steps;
+  }
+  skipped = dropped;
+  if (track_ || look_first) {
+    gradient_norm = value_of(look_first ? pass.gradient_norm : square_root(sums.gradient));
+  }
+  if (track_) step_norm = value_of(square_root(sums.step));
+  if (error) std::rethrow_exception(error);
+  return on_nonfinite_ != OnNonfinite::raise || !(dropped || any_nonfinite());
+}
+
+void bind_plan(py::module_& module) {
+  py::native_enum<OnNonfinite>(module, "OnNonfinite", "enum.Enum")
+      .value("RAISE", OnNonfinite::raise)
+      .value("SKIP", OnNonfinite::skip)
+      .value("PROPAGATE", OnNonfinite::propagate)
+      .finalize();
+
+  py::class_<Group>(module, "Group")
+      .def(py::init([](const std::string& rule) {
+        Group group{};
+        group.rule = find_by_name(step_kernels().rules, step_kernels().rule_count, rule);
+        group.clip_value = INFINITY;
+        return group;
+      }))
+      .def("configure",
+           [](Group& group, const std::vector<double>& settings) {
+             if (settings.size() > kMostSettings) throw py::value_error("too many settings");
+             std::copy(settings.begin(), settings.end(), group.settings);
+           })
+      .def_property_readonly(
+          "adaptive", [](const Group& group) { return step_kernels().rules[group.rule].adaptive; })
+      .def_readwrite("lr", &Group::lr)
+      .def_readwrite("maximize", &Group::maximize)
+      .def_readwrite("clip_value", &Group::clip_value)
+      .def_readwrite("weight_decay", &Group::weight_decay)
+      .def_readwrite("decoupled_decay", &Group::decoupled_decay)
+      .def_readwrite("l1", &Group::l1)
+      .def_readwrite("average_weight", &Group::average_weight);
+
+  py::class_<Slot>(module, "Slot")
+      .def(py::init<std::string, py::array, py::object, const std::vector<py::array>&, py::array,
+                    std::uint64_t, py::object, py::object, py::object, py::object>());
+
+  py::class_<Plan>(module, "Plan")
+      .def(py::init<const std::vector<Slot>&, py::function, OnNonfinite, double, bool>())
+      .def("step", &Plan::step)
+      .def("check_unchanged", &Plan::check_unchanged)
+      .def("nonfinite", &Plan::nonfinite)
+      .def_readwrite("steps", &Plan::steps)
+      .def_readonly("skipped", &Plan::skipped)
+      .def_readonly("gradient_norm", &Plan::gradient_norm)
+      .def_readonly("step_norm", &Plan::step_norm);
+}
+
+}  // namespace downslope

@@ -1,0 +1,50 @@
+// All the parameters of an optimizer, bound once, and the passes that make up a step.
+#pragma once
+
+#include "bindings/slot.h"
+
+namespace downslope {
+
+enum class OnNonfinite { raise, skip, propagate };
+
+class Plan {
+ public:
+  // convert(index, gradient) is called for a gradient that cannot be used as it is. It raises, or
+  // returns an array of its own that is laid out as the parameter is, or (indices, values).
+  Plan(const std::vector<Slot>& slots, py::function convert, OnNonfinite on_nonfinite,
+       double clip_norm, bool track);
+
+  // Returns false if the caller should raise for a gradient that was not finite.
+  bool step(const py::sequence& gradients);
+
+  void check_unchanged() const;
+  std::vector<std::size_t> nonfinite() const;  // The parameters concerned, in the last step.
+
+  std::uint64_t steps = 0;
+  bool skipped = false;
+  std::optional<double> gradient_norm, step_norm;
+
+ private:
+  std::size_t take(const py::sequence& gradients);
+  bool is_written(const py::array& array) const;
+  Pass pass_over(const std::vector<Job*>& jobs);
+  bool any_nonfinite() const;
+  std::exception_ptr run_user_projections();
+
+  std::vector<Slot> slots_;
+  py::function convert_;
+  OnNonfinite on_nonfinite_;
+  double clip_norm_;
+  bool track_;
+  std::vector<Extent> written_;  // Sorted and disjoint.
+  bool busy_ = false;
+
+  // Reused from step to step.
+  std::vector<py::object> held_;
+  std::vector<Job*> stepping_, settling_;
+  std::vector<Slot*> projecting_;
+  std::vector<Tally> tallies_;
+  Workspace workspace_;
+};
+
+}  // namespace downslope

@@ -1,0 +1,136 @@
+#include "bindings/slot.h"
+
+namespace downslope {
+namespace {
+
+Buffer buffer_of(const py::array& array) {
+  void* const data = const_cast<void*>(array.data());
+  if (element_of(array) != Element::bfloat16) {
+    return {data, is_aligned(array) ? Storage::native : Storage::unaligned};
+  }
+  if (!is_aligned(array)) throw py::value_error("a bfloat16 array is not aligned");
+  return {data, Storage::bfloat16};
+}
+
+}  // namespace
+
+Slot::Slot(std::string name, py::array weights, py::object group,
+           const std::vector<py::array>& state, py::array clock, std::uint64_t seed,
+           py::object average, py::object project, py::object proposal, py::object metric)
+    : name_(std::move(name)),
+      weights_(std::move(weights)),
+      layout_(weights_),
+      owners_{group, project},
+      extents_{Extent(weights_)} {
+  job.is_double = layout_.element() == Element::float64;
+  const Element real = real_element(job.is_double);
+  if (layout_.element() != real && layout_.element() != Element::bfloat16) {
+    throw py::type_error(name_ + " is not a float array");
+  }
+  job.group = group.cast<const Group*>();
+  job.weights = buffer_of(weights_);
+  job.clock = static_cast<Clock*>(bind(clock, Element::float64, sizeof(Clock) / sizeof(double)));
+  job.seed = seed;
+
+  const RuleInfo& rule = step_kernels().rules[job.group->rule];
+  if (int(state.size()) != rule.states) throw py::value_error("wrong number of state arrays");
+  for (int k = 0; k < rule.states; ++k) {
+    const bool narrow = element_of(state[k]) == Element::bfloat16;
+    job.state[k] = {bind(state[k], narrow ? Element::bfloat16 : real, layout_.size()),
+                    narrow ? Storage::bfloat16 : Storage::native};
+  }
+  if (!average.is_none()) {
+    job.average_is_double = job.is_double || element_of(average) == Element::float64;
+    job.average = bind(average, real_element(job.average_is_double), layout_.size());
+  }
+  bind_projection(project, proposal, metric, rule.adaptive);
+}
+
+void* Slot::bind(const py::object& array, Element element, std::size_t size) {
+  void* const data = writable(array, element, size);
+  owners_.push_back(array);
+  extents_.emplace_back(array);
+  return data;
+}
+
+void Slot::bind_projection(const py::object& project, const py::object& proposal,
+                           const py::object& metric, bool adaptive) {
+  job.threshold_in_sweep = true;
+  if (project.is_none()) return;
+  if (py::isinstance<BoundRegion>(project)) {
+    const auto& bound = project.cast<const BoundRegion&>();
+    const Region& region = bound.region();
+    if (bound.layout().shape() != layout_.shape() || region.is_double != job.is_double) {
+      throw py::value_error("the set was fitted to another array");
+    }
+    job.bounds = region.bounds;
+    if (region.kind == SetKind::box) return;
+    job.threshold_in_sweep = !thresholds_itself(region.kind);
+    region_ = region;
+  } else {
+    user_projection_ = project;
+  }
+  job.proposal = bind(proposal, real_element(job.is_double), layout_.size());
+  if (adaptive) job.metric = bind(metric, real_element(job.is_double), layout_.size());
+}
+
+void Slot::check_unchanged() const {
+  if (weights_.data() != job.weights.data || !layout_.matches(weights_)) {
+    throw py::value_error(name_ +
+                          " was reshaped, resized or retyped in place after the optimizer was "
+                          "built; undo that, or build a new optimizer");
+  }
+  if (!weights_.writeable()) throw py::value_error(name_ + " has been made read-only");
+}
+
+void Slot::take_nothing() {
+  job.gradient = {};
+  job.count = layout_.size();
+  job.rows = nullptr;
+  job.nonfinite = false;
+  job.carry = job.clock->carry;
+}
+
+bool Slot::take_dense(py::handle gradient) {
+  if (!is_plain_array(gradient)) return false;
+  const auto array = py::reinterpret_borrow<py::array>(gradient);
+  if (!layout_.matches(array)) return false;
+  take_nothing();
+  job.gradient = buffer_of(array);
+  return true;
+}
+
+void Slot::take_rows(py::handle indices, py::handle values) {
+  const std::size_t table_rows = layout_.shape().at(0), count = py::len(indices);
+  const std::size_t width = table_rows == 0 ? 0 : layout_.size() / table_rows;
+  const bool within_rows = !region_ || (table_rows > 0 && region_->outer % table_rows == 0);
+  if (!layout_.c_order() || !within_rows || user_projection_ || job.average) {
+    throw py::value_error(name_ + " cannot take a sparse gradient");
+  }
+  const auto* const index =
+      static_cast<const std::int64_t*>(readable(indices, Element::int64, count));
+  if (const std::int64_t* wrong = rows_.sort(index, count, table_rows)) {
+    throw py::index_error("row index " + std::to_string(*wrong) + " is out of range for " + name_ +
+                          ", which has " + std::to_string(table_rows) + " rows");
+  }
+  const void* const data = readable(values, real_element(job.is_double), count * width);
+  take_nothing();
+  if (job.is_double) {
+    job.gradient.data = rows_.gather(static_cast<const double*>(data), width);
+  } else {
+    job.gradient.data = rows_.gather(static_cast<const float*>(data), width);
+  }
+  job.rows = rows_.rows().data();
+  job.width = width;
+  job.count = rows_.rows().size() * width;
+}
+
+void Slot::project_proposal(Workspace& workspace) {
+  if (!region_ || job.count == 0) return;
+  Region region = *region_;
+  region.outer = job.count / (region.length * region.inner);  // Fewer for a sparse gradient.
+  // A line that is not finite stays as it is, so that the fault shows in the weights.
+  project(region, job.proposal, job.proposal, job.metric, job.threshold, workspace);
+}
+
+}  // namespace downslope

@@ -1,0 +1,46 @@
+// One parameter with everything that is bound to it.
+#pragma once
+
+#include "bindings/region.h"
+#include "bindings/rows.h"
+
+namespace downslope {
+
+class Slot {
+ public:
+  // `project` is None, a Region, or a function that projects `proposal` in place.
+  Slot(std::string name, py::array weights, py::object group, const std::vector<py::array>& state,
+       py::array clock, std::uint64_t seed, py::object average, py::object project,
+       py::object proposal, py::object metric);
+
+  // Raises if the caller has changed the parameter's shape, dtype, data or flags in place.
+  void check_unchanged() const;
+
+  // Each readies `job` for one step.
+  bool take_dense(py::handle gradient);  // False if it is not laid out as the weights are.
+  void take_rows(py::handle indices, py::handle values);
+  void take_nothing();
+
+  void project_proposal(Workspace& workspace);  // Onto a built-in set. Needs no GIL.
+
+  const std::vector<Extent>& extents() const { return extents_; }  // Of all that a step writes.
+  const py::object& user_projection() const { return user_projection_; }
+
+  Job job{};
+
+ private:
+  void bind_projection(const py::object& project, const py::object& proposal,
+                       const py::object& metric, bool adaptive);
+  void* bind(const py::object& array, Element element, std::size_t size);
+
+  std::string name_;
+  py::array weights_;
+  Layout layout_;
+  std::vector<py::object> owners_;  // Of the memory that `job` points to.
+  std::vector<Extent> extents_;
+  std::optional<Region> region_;
+  py::object user_projection_;
+  DistinctRows rows_;
+};
+
+}  // namespace downslope

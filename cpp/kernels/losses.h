@@ -1,0 +1,146 @@
+// The scalar losses, each written once for one example with target y and prediction p.
+//
+// Calling a loss returns its value and its subdifferential with respect to p. To add one, write it
+// here and name it in `AllLosses`.
+#pragma once
+
+#include "kernels/elementary.h"
+#include "kernels/loss_api.h"
+
+namespace downslope::DOWNSLOPE_ISA {
+
+template <class T>
+struct LossPoint {
+  T value, lower, upper;
+
+  // The subgradient of least magnitude. NaN if the value is.
+  DOWNSLOPE_INLINE T slope() const { return value != value ? value : clamp(T(0), lower, upper); }
+};
+
+template <class T>
+DOWNSLOPE_INLINE LossPoint<T> smooth(T value, T slope) {
+  return {value, slope, slope};
+}
+
+// A loss of r = p - y that is zero on [left, right], and has the slopes `down` and `up` outside.
+template <class T>
+DOWNSLOPE_INLINE LossPoint<T> valley(T r, T left, T right, T down, T up) {
+  return {r < left ? down * (r - left) : up * max(r - right, T(0)),
+          r <= left ? down : (r > right ? up : 0), r >= right ? up : (r < left ? down : 0)};
+}
+
+// max(|r| - ε, 0). With ε = 0 it is the absolute loss.
+template <class T>
+struct EpsilonInsensitive {
+  static constexpr LossInfo kInfo{"epsilon_insensitive", false};
+  double epsilon;
+
+  DOWNSLOPE_INLINE LossPoint<T> operator()(T y, T p) const {
+    return valley<T>(p - y, T(-epsilon), T(epsilon), -1, 1);
+  }
+};
+
+// q (y - p) where p < y, and (1 - q)(p - y) elsewhere.
+template <class T>
+struct Quantile {
+  static constexpr LossInfo kInfo{"quantile", false};
+  double q;
+
+  DOWNSLOPE_INLINE LossPoint<T> operator()(T y, T p) const {
+    return valley<T>(p - y, 0, 0, T(-q), T(1 - q));
+  }
+};
+
+// ½r² for |r| ≤ δ, and δ(|r| - ½δ) beyond.
+template <class T>
+struct Huber {
+  static constexpr LossInfo kInfo{"huber", false};
+  double delta;
+
+  DOWNSLOPE_INLINE LossPoint<T> operator()(T y, T p) const {
+    const T r = p - y, slope = clamp(r, T(-delta), T(delta));
+    return smooth(slope * (r - slope / 2), slope);
+  }
+};
+
+// ½r².
+template <class T>
+struct Squared {
+  static constexpr LossInfo kInfo{"squared", false};
+
+  DOWNSLOPE_INLINE LossPoint<T> operator()(T y, T p) const {
+    const T r = p - y;
+    return smooth(r / 2 * r, r);
+  }
+};
+
+// max(1 - yp, 0).
+template <class T>
+struct Hinge {
+  static constexpr LossInfo kInfo{"hinge", true};
+
+  DOWNSLOPE_INLINE LossPoint<T> operator()(T y, T p) const {
+    const T gap = 1 - y * p;
+    const T inside = gap > 0 ? -y : 0, touching = gap >= 0 ? -y : 0;
+    return {max(gap, T(0)), min(inside, touching), max(inside, touching)};
+  }
+};
+
+// max(1 - yp, 0)².
+template <class T>
+struct SquaredHinge {
+  static constexpr LossInfo kInfo{"squared_hinge", true};
+
+  DOWNSLOPE_INLINE LossPoint<T> operator()(T y, T p) const {
+    const T gap = max(1 - y * p, T(0));
+    return smooth(gap * gap, -2 * y * gap);
+  }
+};
+
+// ln(1 + exp(-yp)), from exp(-|yp|), which cannot overflow.
+template <class T>
+struct Logistic {
+  static constexpr LossInfo kInfo{"logistic", true};
+
+  DOWNSLOPE_INLINE LossPoint<T> operator()(T y, T p) const {
+    const T margin = y * p, e = exp_nonpositive(-abs(margin));
+    return smooth(max(-margin, T(0)) + log1p_nonnegative(e), -y * (margin < 0 ? 1 : e) / (1 + e));
+  }
+};
+
+// 1 where yp ≤ 0. It has no useful slope.
+template <class T>
+struct ZeroOne {
+  static constexpr LossInfo kInfo{"zero_one", true};
+
+  DOWNSLOPE_INLINE LossPoint<T> operator()(T y, T p) const {
+    return smooth<T>(p != p ? p : (y * p > 0 ? 0 : 1), 0);
+  }
+};
+
+template <class Loss>
+Loss make_loss(double parameter) {
+  if constexpr (std::is_empty_v<Loss>) {
+    return {};
+  } else {
+    return {parameter};
+  }
+}
+
+template <class T, template <class> class... Losses>
+struct LossList {
+  static constexpr LossInfo kInfo[] = {Losses<T>::kInfo...};
+  static constexpr int kCount = sizeof...(Losses);
+
+  template <class Visitor>
+  static void visit(int loss, double parameter, Visitor visitor) {
+    int index = 0;
+    (void)((index++ == loss && (visitor(make_loss<Losses<T>>(parameter)), true)) || ...);
+  }
+};
+
+template <class T>
+using AllLosses = LossList<T, EpsilonInsensitive, Quantile, Huber, Squared, Hinge, SquaredHinge,
+                           Logistic, ZeroOne>;
+
+}  // namespace downslope::DOWNSLOPE_ISA

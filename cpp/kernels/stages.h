@@ -1,0 +1,105 @@
+// The stages that run before and after the rule. Each is one loop over a block.
+#pragma once
+
+#include "kernels/reduce.h"
+#include "kernels/storage.h"
+
+namespace downslope::DOWNSLOPE_ISA {
+
+// `maximize`, both kinds of clipping and coupled weight decay. The gradient itself is not written.
+template <class T>
+class PrepareGradient {
+ public:
+  PrepareGradient(const Pass& pass, const Group& group)
+      : scale_(pass.gradient_norm, pass.clip_norm),
+        limit_(group.clip_value),
+        decay_(group.weight_decay) {
+    if (group.maximize) scale_.first = -scale_.first;
+    clips_ = scale_.first != 1 || limit_ < kInfinity<T>;
+  }
+
+  template <class Count>
+  DOWNSLOPE_INLINE const T* operator()(const T* g, const T* w, Count n, T* out) const {
+    if (clips_) {
+      each(n, [&](size_t i) DOWNSLOPE_LAMBDA { out[i] = clamp(scale_(g[i]), -limit_, limit_); });
+      g = out;
+    }
+    if (decay_ != 0) {
+      each(n, [&](size_t i) DOWNSLOPE_LAMBDA { out[i] = mul_add(decay_, w[i], g[i]); });
+      g = out;
+    }
+    return g;
+  }
+
+ private:
+  Shrink<T> scale_;
+  T limit_, decay_;
+  bool clips_;
+};
+
+// The proximal step of `l1`, in the rule's metric.
+template <bool Adaptive, class T, class Count>
+DOWNSLOPE_INLINE void threshold(T* w, const T* metric, Count n, T amount) {
+  each(n, [=](size_t i) DOWNSLOPE_LAMBDA {
+    w[i] = soft_threshold(w[i], Adaptive ? amount * metric[i] : amount);
+  });
+}
+
+// Projection onto a box, which is the same in every diagonal metric.
+template <class T, class Count>
+DOWNSLOPE_INLINE void confine(const Bounds& bounds, size_t at, Count n, const T* x, T* out) {
+  if (bounds.lowers) {
+    const T* lowers = static_cast<const T*>(bounds.lowers) + at;
+    const T* uppers = static_cast<const T*>(bounds.uppers) + at;
+    each(n, [=](size_t i) DOWNSLOPE_LAMBDA { out[i] = clamp(x[i], lowers[i], uppers[i]); });
+  } else {
+    const T lower = T(bounds.lower), upper = T(bounds.upper);
+    each(n, [=](size_t i) DOWNSLOPE_LAMBDA { out[i] = clamp(x[i], lower, upper); });
+  }
+}
+
+// Keeps the metric for a later projection, which divides by it. Entries whose state has overflowed,
+// or whose gradient was not finite, get a metric that all but pins them.
+template <class T, class Count>
+DOWNSLOPE_INLINE void store_metric(const T* metric, Count n, T* out) {
+  constexpr T kLeast = T(kIsDouble<T> ? 1e-150 : 1e-30);
+  each(n, [=](size_t i) DOWNSLOPE_LAMBDA {
+    out[i] = metric[i] > kLeast ? min(metric[i], 1 / kLeast) : kLeast;
+  });
+}
+
+// mean += weight · (w - mean). Every kind of average is a sequence of these weights.
+template <class T>
+class Average {
+ public:
+  explicit Average(const Job& job)
+      : means_(job.group->average_weight == 0 ? nullptr : job.average),
+        is_double_(job.average_is_double),
+        weight_(job.group->average_weight) {}
+
+  template <class Count>
+  DOWNSLOPE_INLINE void operator()(size_t at, Count n, const T* w) const {
+    if (!means_) return;
+    if (kIsDouble<T> || is_double_) return blend(static_cast<double*>(means_) + at, n, w);
+    blend(static_cast<T*>(means_) + at, n, w);
+  }
+
+  DOWNSLOPE_INLINE void prefetch(size_t at) const {
+    if (!means_) return;
+    const Buffer buffer{means_, Storage::native};
+    is_double_ ? Stream<double>{buffer}.prefetch(at) : Stream<float>{buffer}.prefetch(at);
+  }
+
+ private:
+  template <class Mean, class Count>
+  DOWNSLOPE_INLINE void blend(Mean* mean, Count n, const T* w) const {
+    const Mean weight = Mean(weight_);
+    each(n, [=](size_t i) DOWNSLOPE_LAMBDA { mean[i] = mul_add(weight, w[i] - mean[i], mean[i]); });
+  }
+
+  void* means_;
+  bool is_double_;
+  double weight_;
+};
+
+}  // namespace downslope::DOWNSLOPE_ISA

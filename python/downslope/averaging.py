@@ -1,0 +1,79 @@
+"""Running averages of the weights, for an optimizer's `average=`."""
+
+from dataclasses import dataclass
+
+from downslope._checks import integer, number, set_fields
+
+__all__ = ["EMA", "SWA", "Polyak"]
+
+
+class _Average:
+    # A plain mean adds ever smaller corrections, which float32 would round away in a long run.
+    _needs_float64 = True
+
+    def _first_step(self) -> int:
+        """The first step, counted from 1, whose iterate enters the average."""
+        raise NotImplementedError
+
+    def _weight(self, step: int) -> float:
+        """The share of this step's iterate in the new average."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Polyak(_Average):
+    """The mean of the iterates that steps start + 1, start + 2, … produce."""
+
+    start: int = 0
+
+    def __post_init__(self) -> None:
+        set_fields(self, start=integer("start", self.start))
+
+    def _first_step(self) -> int:
+        return self.start + 1
+
+    def _weight(self, step: int) -> float:
+        return 1 / (step - self.start) if step > self.start else 0.0
+
+
+@dataclass(frozen=True)
+class SWA(_Average):
+    """The mean of the iterates that steps start + every, start + 2·every, … produce.
+
+    This is stochastic weight averaging: one sample at the end of each cycle of `every` steps.
+    """
+
+    start: int = 0
+    every: int = 1
+
+    def __post_init__(self) -> None:
+        set_fields(
+            self, start=integer("start", self.start), every=integer("every", self.every, at_least=1)
+        )
+
+    def _first_step(self) -> int:
+        return self.start + self.every
+
+    def _weight(self, step: int) -> float:
+        samples, into_cycle = divmod(step - self.start, self.every)
+        return 1 / samples if samples > 0 and into_cycle == 0 else 0.0
+
+
+@dataclass(frozen=True)
+class EMA(_Average):
+    """a ← decay · a + (1 - decay) · w after each step, starting from the first step's iterate."""
+
+    decay: float = 0.999
+
+    def __post_init__(self) -> None:
+        set_fields(self, decay=number("decay", self.decay, at_least=0, below=1))
+
+    @property
+    def _needs_float64(self) -> bool:  # type: ignore[override]
+        return self.decay > 0.9999
+
+    def _first_step(self) -> int:
+        return 1
+
+    def _weight(self, step: int) -> float:
+        return 1.0 if step == 1 else 1 - self.decay

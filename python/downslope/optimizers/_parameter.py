@@ -1,0 +1,151 @@
+"""One array of weights, with the state and scratch memory that go with it."""
+
+import itertools
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from downslope import _core
+from downslope._checks import FLOATS, Array, order_of
+from downslope.optimizers._own_sets import OwnProjection
+from downslope.optimizers._settings import Settings
+from downslope.sets import Box, _is_built_in, _Set
+
+BFLOAT16 = np.dtype(np.uint16)  # NumPy has no bfloat16, so these arrays hold its bits.
+
+
+def to_bfloat16(values: Any) -> Array:
+    """Round to the nearest bfloat16."""
+    bits = np.asarray(values, np.float32).view(np.uint32)
+    return np.asarray((bits + np.uint32(0x8000)) >> np.uint32(16), BFLOAT16)
+
+
+def from_bfloat16(bits: Array) -> Array:
+    return np.asarray(bits.astype(np.uint32) << np.uint32(16)).view(np.float32)
+
+
+def check_weights(name: str, array: object) -> Array:
+    """Refuse whatever could not be updated in place. A silent copy would never reach the caller."""
+    if not isinstance(array, np.ndarray) or isinstance(array, np.ma.MaskedArray):
+        raise TypeError(
+            f"{name} is a {type(array).__name__}, which cannot be updated in place; "
+            "give a NumPy array, such as np.array(value, dtype=np.float32)"
+        )
+    if array.dtype not in FLOATS:
+        raise TypeError(
+            f"{name} has dtype {array.dtype}, but must be float32 or float64 in native byte "
+            "order; convert it with .astype(np.float32), and use the result in your model"
+        )
+    if not array.flags.writeable:
+        raise ValueError(f"{name} is read-only; give a writable array, such as its .copy()")
+    if not array.flags.forc:
+        raise ValueError(
+            f"{name} is not contiguous; convert it with np.ascontiguousarray, "
+            "and use the result in your model"
+        )
+    return array
+
+
+def _address(array: Array) -> int:
+    return int(array.__array_interface__["data"][0])
+
+
+class Parameter:
+    """`state` holds the rule's arrays and the average, by name. `clock` is a C++ Clock."""
+
+    def __init__(self, name: str, weights: Array, settings: Settings) -> None:
+        self.name, self.weights, self.settings = name, weights, settings
+        self.shape, self.order = weights.shape, order_of(weights)
+        self.real = FLOATS[0] if weights.dtype == BFLOAT16 else weights.dtype
+        self.clock = np.zeros(2)
+        self.state: dict[str, Array] = {}
+        owner = weights
+        while isinstance(owner.base, np.ndarray):
+            owner = owner.base
+        # NumPy will not move the data of an array that has a weak reference, even when told to
+        # skip its other checks. So `resize` cannot free memory under a running step.
+        self._pin = weakref.ref(owner)
+
+    def state_dtypes(self) -> dict[str, np.dtype[Any]]:
+        settings = self.settings
+        moments = BFLOAT16 if settings.narrow_state else self.real
+        dtypes: dict[str, np.dtype[Any]] = dict.fromkeys(settings.rule.states, moments)
+        if settings.average is not None:
+            dtypes["average"] = FLOATS[1] if settings.average._needs_float64 else self.real
+        return dtypes
+
+    def slot(self, seed: int) -> _core.Slot:
+        """Bind the weights and `state`, with whatever scratch memory the projection needs."""
+        settings, project = self.settings, self.settings.project
+        bound: _core.Region | OwnProjection | None = None
+        proposal = metric = None
+        if project is not None and not (_is_built_in(project) and isinstance(project, Box)):
+            proposal = np.empty(self.shape, self.real, self.order)
+            metric = np.empty_like(proposal) if settings.group.adaptive else None
+        if isinstance(project, _Set) and _is_built_in(project):
+            try:
+                bound = project._fit(np.empty(self.shape, self.real, self.order))
+            except ValueError as error:
+                raise ValueError(f"{self.name}: {error}") from None
+        elif project is not None and proposal is not None:
+            bound = OwnProjection(project, proposal, metric, self._values(self.weights))
+        moments = [self.state[name] for name in settings.rule.states]
+        average = self.state.get("average")
+        return _core.Slot(
+            self.name,
+            self.weights,
+            settings.group,
+            moments,
+            self.clock,
+            seed,
+            average,
+            bound,
+            proposal,
+            metric,
+        )
+
+    @staticmethod
+    def _values(weights: Array) -> Any:
+        return lambda: from_bfloat16(weights) if weights.dtype == BFLOAT16 else np.asarray(weights)
+
+    def averaged(self, steps: int) -> Array | None:
+        """The running average after this many steps of the optimizer, if it has begun."""
+        average = self.settings.average
+        begun = average is not None and steps >= average._first_step()
+        return self.state["average"] if begun else None
+
+
+def check_disjoint(parameters: Sequence[Parameter]) -> None:
+    by_address = sorted(
+        (p for p in parameters if p.weights.size), key=lambda p: _address(p.weights)
+    )
+    for first, second in itertools.pairwise(by_address):
+        if _address(first.weights) + first.weights.nbytes > _address(second.weights):
+            raise ValueError(
+                f"{first.name} and {second.name} overlap in memory; "
+                "give shared weights once, and add up their gradients"
+            )
+
+
+def allocate_state(parameters: Sequence[Parameter]) -> None:
+    """Give each parameter the state arrays that it lacks, from one block of memory.
+
+    One block gets huge pages even when the arrays are small, and each array starts a cache line.
+    """
+    line = 64
+    wanted = [
+        (p, name, dtype, -(-p.weights.size * dtype.itemsize // line) * line)
+        for p in parameters
+        for name, dtype in p.state_dtypes().items()
+        if name not in p.state
+    ]
+    block = np.zeros(sum(size for *_, size in wanted) + line, np.uint8)
+    offset = -_address(block) % line
+    for p, name, dtype, size in wanted:
+        array = p.state[name] = np.ndarray(p.shape, dtype, block, offset, order=p.order)
+        initial: Mapping[str, float] = p.settings.rule.states
+        if value := initial.get(name):
+            array[...] = to_bfloat16(value) if dtype == BFLOAT16 else value
+        offset += size

@@ -1,0 +1,159 @@
+"""An optimizer's state as plain data. docs/checkpoints.md describes the format."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from downslope._checks import integer, number
+from downslope.optimizers._settings import LearningRate
+from downslope.schedules import Plateau, Warmup
+
+if TYPE_CHECKING:
+    from downslope.optimizers._base import Optimizer
+
+FORMAT = 1
+
+
+def snapshot(optimizer: "Optimizer", *, copy: bool, with_weights: bool = False) -> dict[str, Any]:
+    keywords, records = optimizer._keywords, {}
+    for key, parameter in zip(optimizer._tree.keys, optimizer._parameters, strict=True):
+        average = parameter.settings.average
+        arrays = {"weights": np.asarray(parameter.weights)} if with_weights else {}
+        arrays |= parameter.state
+        records[key] = {
+            "step": int(parameter.clock[0]),
+            "carry": float(parameter.clock[1]),
+            "lr": _rate_progress(keywords["overrides"].get(key, {}).get("lr")),
+            "averaging": average
+            and {"kind": type(average).__name__, **dataclasses.asdict(average)},  # type: ignore[call-overload]
+            "arrays": {name: a.copy("K") if copy else a for name, a in arrays.items()},
+        }
+    return {
+        "format": FORMAT,
+        "optimizer": optimizer._algorithm,
+        "steps": optimizer.steps,
+        "lr": _rate_progress(keywords["lr"]),
+        "parameters": records,
+    }
+
+
+def restore(optimizer: "Optimizer", saved: Mapping[str, Any], *, with_weights: bool) -> None:
+    """Check all of `saved`, and only then copy it in."""
+    expected = snapshot(optimizer, copy=False, with_weights=with_weights)
+    keywords = optimizer._keywords
+    with _malformed_as_value_error():
+        check_compatible(saved, expected, lambda array: (array.shape, array.dtype))
+        steps = integer("the saved step count", saved["steps"])
+        rates = [_rate_restorer(keywords, saved["lr"])]
+        copies: list[tuple[Any, Any]] = []
+        for key, parameter in zip(optimizer._tree.keys, optimizer._parameters, strict=True):
+            record = saved["parameters"][key]
+            clock = (
+                integer("a saved step", record["step"]),
+                number("a saved carry", record["carry"]),
+            )
+            copies.append((parameter.clock, clock))
+            for name, target in expected["parameters"][key]["arrays"].items():
+                copies.append((target, record["arrays"][name]))
+            if "lr" in (changes := keywords["overrides"].get(key, {})):
+                rates.append(_rate_restorer(changes, record["lr"]))
+
+    for target, source in copies:
+        target[...] = source
+    for restore_rate in rates:
+        restore_rate()
+    optimizer._plan.steps = steps
+    optimizer._apply_rates()
+
+
+@contextlib.contextmanager
+def _malformed_as_value_error() -> Iterator[None]:
+    try:
+        yield
+    except (KeyError, TypeError, AttributeError) as error:
+        raise ValueError(f"the saved state is damaged, or not downslope's: {error!r}") from error
+
+
+def check_format(saved: Mapping[str, Any]) -> None:
+    version = integer("the format version", saved["format"], at_least=1)
+    if version > FORMAT:
+        raise ValueError(
+            f"the state was saved in format version {version}, which is newer than this release "
+            f"reads ({FORMAT}); upgrade downslope"
+        )
+
+
+def check_compatible(
+    saved: Mapping[str, Any],
+    expected: Mapping[str, Any],
+    describe: Callable[[Any], tuple[tuple[int, ...], np.dtype[Any]]],
+) -> None:
+    """`describe` gives the shape and dtype of an entry of "arrays", without reading its data."""
+    check_format(saved)
+    if saved["optimizer"] != expected["optimizer"]:
+        raise ValueError(
+            f"the state was saved by {saved['optimizer']}, "
+            f"but this optimizer is {expected['optimizer']}"
+        )
+    if saved["parameters"].keys() != expected["parameters"].keys():
+        raise ValueError(
+            f"the state is for the parameters {list(saved['parameters'])}, "
+            f"but this optimizer has {list(expected['parameters'])}"
+        )
+    for key, ours in expected["parameters"].items():
+        theirs = saved["parameters"][key]
+        if theirs["averaging"] != ours["averaging"]:
+            raise ValueError(
+                f"parameter {key!r} was saved with the average {theirs['averaging']}, "
+                f"but this optimizer keeps {ours['averaging']}"
+            )
+        if theirs["arrays"].keys() != ours["arrays"].keys():
+            raise ValueError(
+                f"parameter {key!r} was saved with the arrays {list(theirs['arrays'])}, but this "
+                f"optimizer keeps {list(ours['arrays'])}; build it with the same options"
+            )
+        for name, array in ours["arrays"].items():
+            shape, dtype = describe(theirs["arrays"][name])
+            if shape != array.shape or dtype.newbyteorder("=") != array.dtype:
+                raise ValueError(
+                    f"{name} of parameter {key!r} was saved with shape {shape} and dtype {dtype}, "
+                    f"but this optimizer has shape {array.shape} and dtype {array.dtype}"
+                )
+
+
+def _plateau_in(lr: object) -> Plateau | None:
+    while isinstance(lr, Warmup):
+        lr = lr.schedule
+    return lr if isinstance(lr, Plateau) else None
+
+
+def _rate_progress(lr: LearningRate | None) -> float | dict[str, Any] | None:
+    """A constant rate, the progress of a Plateau, or None for a plain function of t."""
+    if plateau := _plateau_in(lr):
+        return {
+            "lr": plateau.lr,
+            "best": plateau._best,
+            "failures": plateau._failures,
+            "resting": plateau._resting,
+        }
+    return None if callable(lr) else lr
+
+
+def _rate_restorer(keywords: dict[str, Any], saved: Any) -> Callable[[], None]:
+    """Check what `_rate_progress` saved, and return the function that applies it."""
+    plateau = _plateau_in(keywords["lr"])
+    if isinstance(saved, Mapping) and plateau:
+        progress = {
+            "lr": number("the saved lr", saved["lr"], at_least=0),
+            "_best": None if saved["best"] is None else number("the saved best", saved["best"]),
+            "_failures": integer("the saved failures", saved["failures"]),
+            "_resting": integer("the saved cooldown", saved["resting"]),
+        }
+        return lambda: vars(plateau).update(progress)
+    if saved is None or isinstance(saved, Mapping):
+        return lambda: None
+    rate = number("the saved lr", saved, at_least=0)
+    return lambda: keywords.update(lr=rate)

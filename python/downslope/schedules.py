@@ -1,0 +1,193 @@
+"""Learning rates as functions of t, the number of steps already taken.
+
+Any callable of t serves as `lr=`. These are the common ones.
+"""
+
+import bisect
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from downslope._checks import choice, integer, number, set_fields
+
+__all__ = [
+    "Cosine",
+    "Exponential",
+    "InverseSqrt",
+    "InverseTime",
+    "Linear",
+    "Piecewise",
+    "Plateau",
+    "Warmup",
+]
+
+
+@dataclass(frozen=True)
+class _Inverse:
+    c: float
+
+    def __post_init__(self) -> None:
+        set_fields(self, c=number("c", self.c, at_least=0))
+
+
+class InverseTime(_Inverse):
+    """c / (1 + t): the classical rate for strongly convex problems."""
+
+    def __call__(self, t: int) -> float:
+        return self.c / (1 + t)
+
+
+class InverseSqrt(_Inverse):
+    """c / √(1 + t): the classical rate for subgradient steps."""
+
+    def __call__(self, t: int) -> float:
+        return self.c / math.sqrt(1 + t)
+
+
+@dataclass(frozen=True)
+class Piecewise:
+    """`values[0]` while t < `boundaries[0]`, then `values[1]` while t < `boundaries[1]`, and so on."""
+
+    boundaries: Sequence[int]
+    values: Sequence[float]
+
+    def __post_init__(self) -> None:
+        boundaries = tuple(integer("each boundary", step) for step in self.boundaries)
+        values = tuple(number("each value", value, at_least=0) for value in self.values)
+        if len(values) != len(boundaries) + 1:
+            raise ValueError(
+                f"{len(boundaries)} boundaries need {len(boundaries) + 1} values, not {len(values)}"
+            )
+        if any(later < earlier for earlier, later in itertools.pairwise(boundaries)):
+            raise ValueError(f"boundaries must be in increasing order, not {boundaries}")
+        set_fields(self, boundaries=boundaries, values=values)
+
+    def __call__(self, t: int) -> float:
+        return self.values[bisect.bisect_right(self.boundaries, t)]
+
+
+@dataclass(frozen=True)
+class Exponential:
+    """lr · gamma^(t / steps): the rate falls smoothly, by the factor `gamma` every `steps` steps."""
+
+    lr: float
+    gamma: float
+    steps: int = 1
+
+    def __post_init__(self) -> None:
+        set_fields(
+            self,
+            lr=number("lr", self.lr, at_least=0),
+            gamma=number("gamma", self.gamma, above=0, at_most=1),
+            steps=integer("steps", self.steps, at_least=1),
+        )
+
+    def __call__(self, t: int) -> float:
+        return self.lr * math.pow(self.gamma, t / self.steps)
+
+
+@dataclass(frozen=True)
+class _Anneal:
+    lr: float
+    steps: int
+    final: float = 0.0
+
+    def __post_init__(self) -> None:
+        set_fields(
+            self,
+            lr=number("lr", self.lr, at_least=0),
+            steps=integer("steps", self.steps),
+            final=number("final", self.final, at_least=0),
+        )
+
+    def _remaining(self, progress: float) -> float:
+        raise NotImplementedError
+
+    def __call__(self, t: int) -> float:
+        if t >= self.steps:
+            return self.final
+        remaining = self._remaining(t / self.steps)
+        return remaining * self.lr + (1 - remaining) * self.final
+
+
+class Linear(_Anneal):
+    """A straight line from `lr` at t = 0 to `final` at t = `steps`, and `final` from then on."""
+
+    def _remaining(self, progress: float) -> float:
+        return 1 - progress
+
+
+class Cosine(_Anneal):
+    """Half a cosine from `lr` at t = 0 to `final` at t = `steps`, and `final` from then on."""
+
+    def _remaining(self, progress: float) -> float:
+        return (1 + math.cos(math.pi * progress)) / 2
+
+
+@dataclass(frozen=True)
+class Warmup:
+    """Rises in `steps` equal steps to `schedule(0)`, then runs `schedule` from its start.
+
+    The first rate is `schedule(0) / steps`, so no step is wasted. `schedule` may be a number.
+    """
+
+    schedule: float | Callable[[int], float]
+    steps: int
+
+    def __post_init__(self) -> None:
+        if not callable(self.schedule):
+            set_fields(self, schedule=number("schedule", self.schedule, at_least=0))
+        set_fields(self, steps=integer("steps", self.steps))
+
+    def __call__(self, t: int) -> float:
+        rate = self.schedule(max(t - self.steps, 0)) if callable(self.schedule) else self.schedule
+        return rate * ((t + 1) / self.steps) if t < self.steps else rate
+
+
+@dataclass(eq=False)
+class Plateau:
+    """A rate that is multiplied by `factor` when a metric stops improving.
+
+    Call `step(metric)` after each evaluation. The rate falls once more than `patience` of them in a
+    row have failed to beat the best by the fraction `threshold`, and then rests for `cooldown`
+    evaluations. It never falls below `min_lr`. An optimizer's checkpoints include this progress.
+    """
+
+    lr: float
+    factor: float = 0.1
+    patience: int = 10
+    threshold: float = 1e-4
+    min_lr: float = 0.0
+    mode: Literal["min", "max"] = "min"
+    cooldown: int = 0
+    _best: float | None = field(default=None, init=False, repr=False)
+    _failures: int = field(default=0, init=False, repr=False)
+    _resting: int = field(default=0, init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        self.lr = number("lr", self.lr, at_least=0)
+        self.factor = number("factor", self.factor, above=0, below=1)
+        self.patience = integer("patience", self.patience)
+        self.threshold = number("threshold", self.threshold, at_least=0)
+        self.min_lr = number("min_lr", self.min_lr, at_least=0, at_most=self.lr)
+        self.cooldown = integer("cooldown", self.cooldown)
+        choice("mode", self.mode, ("min", "max"))
+
+    def __call__(self, t: int) -> float:
+        return self.lr
+
+    def step(self, metric: float) -> None:
+        """Report the latest metric. One that is not finite counts as no improvement."""
+        cost = float(metric) if self.mode == "min" else -float(metric)
+        best = self._best
+        if math.isfinite(cost) and (best is None or cost < best - self.threshold * abs(best)):
+            self._best, self._failures = cost, 0
+        else:
+            self._failures += 1
+        if self._resting:
+            self._resting, self._failures = self._resting - 1, 0
+        if self._failures > self.patience:
+            self.lr = max(self.lr * self.factor, self.min_lr)
+            self._resting, self._failures = self.cooldown, 0
