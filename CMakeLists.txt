@@ -38,9 +38,11 @@ file(GLOB kernel_sources CONFIGURE_DEPENDS cpp/kernels/*.cpp)
 function(add_kernels isa)
   add_library(${isa} OBJECT ${kernel_sources})
   target_compile_definitions(${isa} PRIVATE DOWNSLOPE_ISA=${isa})
-  # Without contraction, a loop's vector body and its scalar tail round alike.
+  # Without contraction, a loop's vector body and its scalar tail round alike. GCC's parameters
+  # hold back its unrolling, which halves the code and makes it no slower.
   target_compile_options(${isa} PRIVATE ${ARGN}
     -fopenmp-simd -fno-math-errno -fno-trapping-math -ffp-contract=off
+    "$<$<CXX_COMPILER_ID:GNU>:--param=vect-epilogues-nomask=0;--param=max-completely-peel-times=4>"
     $<$<CXX_COMPILER_ID:Clang,AppleClang>:-Wno-pass-failed>)
   target_link_libraries(_core PRIVATE ${isa})
 endfunction()

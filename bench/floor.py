@@ -32,7 +32,8 @@ def _floor_pass():
 
 def contenders(gradient, count):
     """The loop at three prefetch distances. The fastest of them is the floor."""
-    streams = [np.ones_like(gradient) for _ in range(count)]
+    # Apart in their pages, as our own state is.
+    streams = [np.ones(gradient.size + 256 * k, np.float32)[256 * k :] for k in range(count)]
     pointers = (ctypes.c_void_p * count)(*(stream.ctypes.data for stream in streams))
 
     def build(ahead):

@@ -15,7 +15,7 @@ struct Share {
 };
 
 constexpr size_t kJobOverhead = 128;          // What starting on an array costs, in values.
-constexpr size_t kStreamingValues = 1 << 17;  // For each worker.
+constexpr size_t kStreamingValues = 1 << 21;  // For each worker.
 
 // Calls body(job, share) so that each worker gets one stretch of the whole range, the same stretch
 // in every step. Returns the sum of the tallies, if the body was to fill them.
@@ -51,16 +51,15 @@ Tally each_share(const Pass& pass, bool tallied, Body body) {
   return total;
 }
 
-constexpr size_t kPrefetchBytes = 1024;
+constexpr size_t kPrefetchBytes = 2048;
 constexpr size_t kPrefetchRows = 6;
 
-// Calls body(at, from, n, ahead) on each block of a chunk. `at` is the block's place in the
+// Calls body(at, from, n, ahead) on each block of [begin, end). `at` is the block's place in the
 // weights and `from` its place in the gradient; `ahead` is a place in the weights worth
 // prefetching.
 template <class T, class Body>
-DOWNSLOPE_INLINE void each_block_of(const Job& job, size_t chunk, Body body) {
-  const size_t end = min(job.count, (chunk + 1) * kChunk);
-  for (size_t begin = chunk * kChunk; begin < end;) {
+DOWNSLOPE_INLINE void each_block_of(const Job& job, size_t begin, size_t end, Body body) {
+  while (begin < end) {
     size_t stop = end, shift = 0, shift_ahead = kPrefetchBytes / sizeof(T);  // Shifts may wrap.
     if (job.rows) {
       const size_t row = begin / job.width;

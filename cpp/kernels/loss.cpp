@@ -6,7 +6,7 @@
 namespace downslope::DOWNSLOPE_ISA {
 namespace {
 
-constexpr size_t kLossBlock = 256;
+constexpr size_t kLossBlock = 1024;
 
 template <class T>
 struct View {
@@ -42,7 +42,7 @@ double evaluate_range(const Loss loss, const View<T> view, size_t begin, size_t 
     each(n, [&](size_t i) DOWNSLOPE_LAMBDA {
       const LossPoint<T> point = loss(view.y[at + i], view.p[at + i]);
       values[i] = point.value;
-      slopes[i] = scale * point.slope();
+      slopes[i] = scale * point.slope;
     });
     total += weighted_sum(values, view.weights, at, n);
     if (gradient && view.weights) {
@@ -72,8 +72,8 @@ void subdifferential_as(int id, double parameter, const Examples& examples, T* l
   AllLosses<T>::visit(id, parameter, [&](auto loss) {
     parallel_each(examples.n, workers, [=](size_t i) DOWNSLOPE_LAMBDA {
       const LossPoint<T> point = loss(view.y[i], view.p[i]);
-      lower[i] = point.value != point.value ? point.value : point.lower;
-      upper[i] = point.value != point.value ? point.value : point.upper;
+      lower[i] = point.lower;
+      upper[i] = point.upper;
     });
   });
   if (!view.weights) return;

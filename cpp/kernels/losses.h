@@ -9,24 +9,25 @@
 
 namespace downslope::DOWNSLOPE_ISA {
 
+// A caller pays only for the fields that it reads.
 template <class T>
 struct LossPoint {
-  T value, lower, upper;
-
-  // The subgradient of least magnitude. NaN if the value is.
-  DOWNSLOPE_INLINE T slope() const { return value != value ? value : clamp(T(0), lower, upper); }
+  T value;
+  T slope;         // The subgradient of least magnitude. NaN if y or p is.
+  T lower, upper;  // The ends of the subdifferential.
 };
 
 template <class T>
 DOWNSLOPE_INLINE LossPoint<T> smooth(T value, T slope) {
-  return {value, slope, slope};
+  return {value, slope, slope, slope};
 }
 
-// A loss of r = p - y that is zero on [left, right], and has the slopes `down` and `up` outside.
+// A loss of r = p - y that is zero on [-width, width], and has the slopes `down` and `up` outside.
 template <class T>
-DOWNSLOPE_INLINE LossPoint<T> valley(T r, T left, T right, T down, T up) {
-  return {r < left ? down * (r - left) : up * max(r - right, T(0)),
-          r <= left ? down : (r > right ? up : 0), r >= right ? up : (r < left ? down : 0)};
+DOWNSLOPE_INLINE LossPoint<T> valley(T r, T width, T down, T up) {
+  const T outside = soft_threshold(r, width);
+  const T slope = outside > 0 ? up : (outside < 0 ? down : outside);
+  return {slope * outside, slope, r == -width ? down : slope, r == width ? up : slope};
 }
 
 // max(|r| - ε, 0). With ε = 0 it is the absolute loss.
@@ -36,7 +37,7 @@ struct EpsilonInsensitive {
   double epsilon;
 
   DOWNSLOPE_INLINE LossPoint<T> operator()(T y, T p) const {
-    return valley<T>(p - y, T(-epsilon), T(epsilon), -1, 1);
+    return valley<T>(p - y, T(epsilon), -1, 1);
   }
 };
 
@@ -47,7 +48,7 @@ struct Quantile {
   double q;
 
   DOWNSLOPE_INLINE LossPoint<T> operator()(T y, T p) const {
-    return valley<T>(p - y, 0, 0, T(-q), T(1 - q));
+    return valley<T>(p - y, 0, T(-q), T(1 - q));
   }
 };
 
@@ -80,9 +81,9 @@ struct Hinge {
   static constexpr LossInfo kInfo{"hinge", true};
 
   DOWNSLOPE_INLINE LossPoint<T> operator()(T y, T p) const {
-    const T gap = 1 - y * p;
-    const T inside = gap > 0 ? -y : 0, touching = gap >= 0 ? -y : 0;
-    return {max(gap, T(0)), min(inside, touching), max(inside, touching)};
+    const T gap = 1 - y * p, value = max(gap, T(0));
+    const T slope = gap > 0 ? -y : value, other = gap == 0 ? -y : slope;
+    return {value, slope, min(slope, other), max(slope, other)};
   }
 };
 

@@ -111,7 +111,7 @@ template <class T, class Count>
 DOWNSLOPE_INLINE bool all_finite(const T* x, Count n) {
   Bits<T> seen = 0;  // x - x is zero or NaN.
   const size_t count = n;
-#pragma GCC unroll 1
+#pragma omp simd reduction(| : seen)
   for (size_t i = 0; i < count; ++i) seen |= to_bits(x[i] - x[i]);
   return Bits<T>(seen << 1) == 0;
 }

@@ -21,94 +21,141 @@ struct Snapshot {
 
 void flag_nonfinite(Job& job) { __atomic_store_n(&job.nonfinite, true, __ATOMIC_RELAXED); }
 
-template <class T, class Rule>
-[[gnu::noinline]] void sweep_share(const Pass& shared_pass, Job& shared_job, const Share share,
-                                   const Rule rule) {
-  constexpr int kStates = Rule::kInfo.states;
-  constexpr bool kAdaptive = Rule::kInfo.adaptive;
-  // Local copies cannot alias the arrays, so they stay in registers.
-  const Pass pass = shared_pass;
-  const Job& job = shared_job;
-  const Group& group = *job.group;
-  const Stream<T> gradient{job.gradient}, weights{job.weights};
-  const Stream<T> state[] = {{job.state[0]}, {job.state[1]}, {job.state[2]}};
-  const PrepareGradient<T> prepare(pass, group);
-  const T keep = T(1 - group.lr * group.decoupled_decay);
-  const T l1 = job.threshold_in_sweep ? T(rule.gain * group.l1) : 0;
-  const Bounds bounds = job.bounds;
-  T* const proposal = static_cast<T*>(job.proposal);
-  const Average<T> average(job);
-  const RoundingNoise rounding(job);
-  const bool narrow =
-      job.state[0].storage != Storage::native || job.weights.storage != Storage::native;
-  const bool prefetch = share.streams || job.rows;
-  if (share.first == 0) {
-    shared_job.carry = rule.carry;
-    shared_job.threshold = rule.gain * group.l1;
+// Whether a job needs none of the stages that most steps do without.
+bool is_plain(const Pass& pass, const Job& job) {
+  bool native = job.gradient.storage == Storage::native && job.weights.storage == Storage::native;
+  for (const Buffer& state : job.state) native = native && state.storage == Storage::native;
+  return native && !job.rows && !job.proposal && !job.bounds.active && job.group->l1 == 0 &&
+         !pass.track_step;
+}
+
+// Takes blocks of one job through the stages. With `Plain`, the compiler knows that is_plain holds,
+// which frees the registers and branches that the other stages would take from the rule.
+template <class T, class Rule, bool Plain>
+class Sweep {
+ public:
+  DOWNSLOPE_INLINE Sweep(const Pass& pass, Job& job, const Rule& rule, bool streams)
+      : job_(job),
+        rule_(rule),
+        gradient_(stream(job.gradient)),
+        weights_(stream(job.weights)),
+        state_{stream(job.state[0]), stream(job.state[1]), stream(job.state[2])},
+        prepare_(pass, *job.group),
+        average_(job),
+        rounding_(job),
+        keep_(T(1 - job.group->lr * job.group->decoupled_decay)),
+        l1_(!Plain && job.threshold_in_sweep ? T(rule.gain * job.group->l1) : 0),
+        proposal_(Plain ? nullptr : static_cast<T*>(job.proposal)),
+        guard_(pass.guard),
+        track_(!Plain && pass.track_step),
+        measure_(!Plain && pass.track_gradient),
+        prefetch_(streams || job.rows) {}
+
+  template <class Count>
+  DOWNSLOPE_INLINE void operator()(size_t at, size_t from, Count n, size_t ahead, Tally& tally) const {
+    alignas(64) T spare_gradient[kBlock], spare_weights[kBlock], spare_state[kMostStates][kBlock];
+    alignas(64) T prepared[kBlock], metric[kBlock];
+    Snapshot<T> old_weights, old_state[kMostStates];
+
+    if (prefetch_) {
+      gradient_.prefetch(from + kPrefetchBytes / sizeof(T));
+      weights_.prefetch(ahead);
+      for (int k = 0; k < kStates; ++k) state_[k].prefetch(ahead);
+      average_.prefetch(ahead);
+    }
+    const T* const raw = gradient_.load(from, n, spare_gradient);
+    T* w = weights_.load(at, n, spare_weights);
+    if (proposal_) {
+      copy(w, n, proposal_ + from);
+      w = proposal_ + from;
+    }
+    T* s[] = {spare_state[0], spare_state[1], spare_state[2]};
+    for (int k = 0; k < kStates; ++k) s[k] = state_[k].load(at, n, spare_state[k]);
+
+    // Bad entries take the step with the rest, and are put back afterwards.
+    const bool bad = __builtin_expect(guard_ && !all_finite(raw, n), false);
+    if (bad || track_) old_weights.take(w, n);
+    if (bad) {
+      for (int k = 0; k < kStates; ++k) old_state[k].take(s[k], n);
+    }
+    if (measure_) tally.gradient = tally.gradient + squared_length(raw, n);
+
+    const T* const g = prepare_(raw, w, n, prepared);
+    each(n, [&](size_t i) DOWNSLOPE_LAMBDA {
+      const T weight = w[i];
+      const Move<T> move = rule_(g[i], s[0][i], s[1][i], s[2][i]);
+      w[i] = mul_add(keep_, weight, -move.step);
+      if constexpr (kAdaptive && !Plain) metric[i] = move.metric;
+    });
+    if constexpr (!Plain) {
+      if (l1_ != 0) threshold<kAdaptive>(w, metric, n, l1_);
+      if (job_.bounds.active) confine(job_.bounds, at, n, w, w);
+    }
+
+    if (bad) {
+      flag_nonfinite(job_);
+      old_weights.restore_where_nonfinite(raw, w, n);
+      for (int k = 0; k < kStates; ++k) old_state[k].restore_where_nonfinite(raw, s[k], n);
+    }
+    const std::uint64_t noise = rounding_.at(at);
+    for (int k = 0; k < kStates; ++k) state_[k].store(at, n, s[k], noise >> (16 * (k + 1)));
+    if (proposal_) {
+      if constexpr (kAdaptive) store_metric(metric, n, static_cast<T*>(job_.metric) + from);
+      return;
+    }
+    if (track_) tally.step = tally.step + squared_distance(w, old_weights.values, n);
+    average_(at, n, w);
+    weights_.store(at, n, w, noise);
   }
 
-  alignas(64) T spare_gradient[kBlock], spare_weights[kBlock], spare_state[kMostStates][kBlock];
-  alignas(64) T prepared[kBlock], metric[kBlock];
-  Snapshot<T> old_weights, old_state[kMostStates];
+ private:
+  static constexpr int kStates = Rule::kInfo.states;
+  static constexpr bool kAdaptive = Rule::kInfo.adaptive;
 
-  for (size_t chunk = share.first; chunk < share.last; ++chunk) {
+  DOWNSLOPE_INLINE static Stream<T> stream(Buffer buffer) {
+    return {{buffer.data, Plain ? Storage::native : buffer.storage}};
+  }
+
+  Job& job_;
+  Rule rule_;
+  Stream<T> gradient_, weights_, state_[kMostStates];
+  PrepareGradient<T> prepare_;
+  Average<T> average_;
+  RoundingNoise rounding_;
+  T keep_, l1_;
+  T* proposal_;
+  bool guard_, track_, measure_, prefetch_;
+};
+
+// Sweeps whole blocks of a plain job, from `begin` towards `end`. Returns where it stopped.
+template <class T, class Rule>
+[[gnu::noinline]] size_t sweep_plain(const Pass& pass, Job& job, const Rule& rule, bool streams,
+                                     size_t begin, size_t end) {
+  const Sweep<T, Rule, true> sweep(pass, job, rule, streams);
+  Tally unused{};
+  for (; end - begin >= kBlock; begin += kBlock) {
+    sweep(begin, begin, Fixed<kBlock>{}, begin + kPrefetchBytes / sizeof(T), unused);
+  }
+  return begin;
+}
+
+template <class T, class Rule>
+[[gnu::noinline]] void sweep_share(const Pass& pass, Job& job, const Share share, const Rule& rule) {
+  if (share.first == 0) {
+    job.carry = rule.carry;
+    job.threshold = rule.gain * job.group->l1;
+  }
+  size_t begin = share.first * kChunk;
+  const size_t end = min(job.count, share.last * kChunk);
+  if (is_plain(pass, job)) begin = sweep_plain<T>(pass, job, rule, share.streams, begin, end);
+  if (begin == end) return;
+
+  const Sweep<T, Rule, false> sweep(pass, job, rule, share.streams);
+  for (size_t chunk = begin / kChunk; chunk < share.last; ++chunk) {
     Tally tally{};
-    each_block_of<T>(job, chunk,
-                     [&](size_t at, size_t from, auto n, size_t ahead) DOWNSLOPE_LAMBDA {
-                       if (prefetch) {
-                         gradient.prefetch(from + kPrefetchBytes / sizeof(T));
-                         weights.prefetch(ahead);
-                         for (int k = 0; k < kStates; ++k) state[k].prefetch(ahead);
-                         average.prefetch(ahead);
-                       }
-                       const T* const raw = gradient.load(from, n, spare_gradient);
-                       T* w = weights.load(at, n, spare_weights);
-                       if (proposal) {
-                         copy(w, n, proposal + from);
-                         w = proposal + from;
-                       }
-                       T* s[] = {spare_state[0], spare_state[1], spare_state[2]};
-                       for (int k = 0; k < kStates; ++k)
-                         s[k] = state[k].load(at, n, spare_state[k]);
-
-                       // Bad entries take the step with the rest, and are put back afterwards.
-                       const bool bad = pass.guard && !all_finite(raw, n);
-                       if (bad || pass.track_step) old_weights.take(w, n);
-                       if (bad) [[unlikely]] {
-                         for (int k = 0; k < kStates; ++k) old_state[k].take(s[k], n);
-                       }
-                       if (pass.track_gradient)
-                         tally.gradient = tally.gradient + squared_length(raw, n);
-
-                       const T* const g = prepare(raw, w, n, prepared);
-                       each(n, [&](size_t i) DOWNSLOPE_LAMBDA {
-                         const T weight = w[i];
-                         const Move<T> move = rule(g[i], s[0][i], s[1][i], s[2][i]);
-                         w[i] = mul_add(keep, weight, -move.step);
-                         if constexpr (kAdaptive) metric[i] = move.metric;
-                       });
-                       if (l1 != 0) threshold<kAdaptive>(w, metric, n, l1);
-                       if (bounds.active) confine(bounds, at, n, w, w);
-
-                       if (bad) [[unlikely]] {
-                         flag_nonfinite(shared_job);
-                         old_weights.restore_where_nonfinite(raw, w, n);
-                         for (int k = 0; k < kStates; ++k)
-                           old_state[k].restore_where_nonfinite(raw, s[k], n);
-                       }
-                       const std::uint64_t noise = narrow ? rounding.at(at) : 0;
-                       for (int k = 0; k < kStates; ++k)
-                         state[k].store(at, n, s[k], noise >> (16 * (k + 1)));
-                       if (proposal) {
-                         if constexpr (kAdaptive)
-                           store_metric(metric, n, static_cast<T*>(job.metric) + from);
-                         return;
-                       }
-                       if (pass.track_step)
-                         tally.step = tally.step + squared_distance(w, old_weights.values, n);
-                       average(at, n, w);
-                       weights.store(at, n, w, noise);
-                     });
+    each_block_of<T>(job, max(begin, chunk * kChunk), min(end, (chunk + 1) * kChunk),
+                     [&](size_t at, size_t from, auto n, size_t ahead)
+                         DOWNSLOPE_LAMBDA { sweep(at, from, n, ahead, tally); });
     if (pass.track_step) share.tallies[chunk] = tally;
   }
 }
@@ -134,7 +181,8 @@ void settle_share(const Pass& pass, const Job& job, const Share share) {
   alignas(64) T spare[kBlock];
   for (size_t chunk = share.first; chunk < share.last; ++chunk) {
     Tally tally{};
-    each_block_of<T>(job, chunk, [&](size_t at, size_t from, auto n, size_t) DOWNSLOPE_LAMBDA {
+    const size_t begin = chunk * kChunk, end = min(job.count, begin + kChunk);
+    each_block_of<T>(job, begin, end, [&](size_t at, size_t from, auto n, size_t) DOWNSLOPE_LAMBDA {
       T* const w = weights.load(at, n, spare);
       if (proposal) {
         if (pass.track_step) tally.step = tally.step + squared_distance(proposal + from, w, n);

@@ -28,10 +28,10 @@ class RoundingNoise {
   std::uint64_t key_;
 };
 
-// Each entry of a block adds its own offset to the block's noise. Its rounding is then unbiased
+// Each entry of a block flips its own bits of the block's noise. Its rounding is then unbiased
 // and independent from step to step, and the block's errors spread evenly.
 struct LaneOffsets {
-  alignas(64) std::uint16_t of[kBlock];
+  alignas(64) std::uint32_t of[kBlock];
 
   constexpr LaneOffsets() : of() {
     for (size_t i = 0; i < kBlock; ++i) of[i] = std::uint16_t(i * 40503);  // 2¹⁶ / golden ratio
@@ -39,9 +39,10 @@ struct LaneOffsets {
 };
 constexpr LaneOffsets kLaneOffsets;
 
-// Rounds away from zero with a probability equal to the fraction that is cut off.
-DOWNSLOPE_INLINE std::uint16_t round_to_bfloat16(float x, std::uint16_t noise) {
-  return std::uint16_t((to_bits(x) + (x == x ? std::uint32_t(noise) : 0)) >> 16);
+// Rounds away from zero with a probability equal to the fraction that is cut off. `noise` is
+// uniform below 2¹⁶. A NaN that arithmetic made, or that came from a bfloat16, stays one.
+DOWNSLOPE_INLINE std::uint16_t round_to_bfloat16(float x, std::uint32_t noise) {
+  return std::uint16_t((to_bits(x) + noise) >> 16);
 }
 
 template <class T>
@@ -74,7 +75,7 @@ struct Stream {
     if (buffer.storage == Storage::bfloat16) {
       auto* narrow = static_cast<std::uint16_t*>(buffer.data) + at;
       each(n, [=](size_t i) DOWNSLOPE_LAMBDA {
-        narrow[i] = round_to_bfloat16(float(values[i]), std::uint16_t(noise + kLaneOffsets.of[i]));
+        narrow[i] = round_to_bfloat16(float(values[i]), std::uint32_t(noise) ^ kLaneOffsets.of[i]);
       });
     } else {
       __builtin_memcpy(address(at), values, n * sizeof(T));

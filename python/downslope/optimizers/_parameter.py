@@ -2,7 +2,7 @@
 
 import itertools
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -132,20 +132,25 @@ def check_disjoint(parameters: Sequence[Parameter]) -> None:
 def allocate_state(parameters: Sequence[Parameter]) -> None:
     """Give each parameter the state arrays that it lacks, from one block of memory.
 
-    One block gets huge pages even when the arrays are small, and each array starts a cache line.
+    One block gets huge pages even when the arrays are small. Each array starts a cache line. Large
+    ones also start a quarter of a page apart from their weights and from each other: streams at one
+    offset in their pages compete for the same cache sets, which costs a fifth of the speed.
     """
-    line = 64
-    wanted = [
-        (p, name, dtype, -(-p.weights.size * dtype.itemsize // line) * line)
-        for p in parameters
-        for name, dtype in p.state_dtypes().items()
-        if name not in p.state
-    ]
-    block = np.zeros(sum(size for *_, size in wanted) + line, np.uint8)
-    offset = -_address(block) % line
-    for p, name, dtype, size in wanted:
-        array = p.state[name] = np.ndarray(p.shape, dtype, block, offset, order=p.order)
-        initial: Mapping[str, float] = p.settings.rule.states
-        if value := initial.get(name):
+    line, page = 64, 4096
+    placed, end = [], 0
+    for p in parameters:
+        for k, (name, dtype) in enumerate(p.state_dtypes().items(), start=1):
+            if name in p.state:
+                continue
+            size = p.weights.size * dtype.itemsize
+            if size >= 4 * page:
+                end += (_address(p.weights) + k * page // 4 - end) % page
+            start = end + -end % line
+            placed.append((p, name, dtype, start))
+            end = start + size
+    block = np.zeros(end + page, np.uint8)
+    origin = -_address(block) % page
+    for p, name, dtype, start in placed:
+        array = p.state[name] = np.ndarray(p.shape, dtype, block, origin + start, order=p.order)
+        if value := p.settings.rule.states.get(name):
             array[...] = to_bfloat16(value) if dtype == BFLOAT16 else value
-        offset += size
