@@ -52,7 +52,8 @@ class Sweep {
         prefetch_(streams || job.rows) {}
 
   template <class Count>
-  DOWNSLOPE_INLINE void operator()(size_t at, size_t from, Count n, size_t ahead, Tally& tally) const {
+  DOWNSLOPE_INLINE void operator()(size_t at, size_t from, Count n, size_t ahead,
+                                   Tally& tally) const {
     alignas(64) T spare_gradient[kBlock], spare_weights[kBlock], spare_state[kMostStates][kBlock];
     alignas(64) T prepared[kBlock], metric[kBlock];
     Snapshot<T> old_weights, old_state[kMostStates];
@@ -140,7 +141,8 @@ template <class T, class Rule>
 }
 
 template <class T, class Rule>
-[[gnu::noinline]] void sweep_share(const Pass& pass, Job& job, const Share share, const Rule& rule) {
+[[gnu::noinline]] void sweep_share(const Pass& pass, Job& job, const Share share,
+                                   const Rule& rule) {
   if (share.first == 0) {
     job.carry = rule.carry;
     job.threshold = rule.gain * job.group->l1;

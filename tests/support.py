@@ -1,0 +1,79 @@
+"""What several test files share."""
+
+import os
+import subprocess
+import sys
+import textwrap
+
+import numpy as np
+import pytest
+
+import downslope as ds
+from downslope import _core
+
+# One row for each kernel and switch: the class, and keywords that torch.optim shares.
+RULES = {
+    "sgd": (ds.SGD, {}),
+    "momentum": (ds.SGD, {"momentum": 0.9}),
+    "dampened": (ds.SGD, {"momentum": 0.8, "dampening": 0.3}),
+    "nesterov": (ds.SGD, {"momentum": 0.9, "nesterov": True}),
+    "adagrad": (ds.AdaGrad, {}),
+    "adagrad-decay": (ds.AdaGrad, {"lr_decay": 0.1, "initial_accumulator_value": 0.5}),
+    "rmsprop": (ds.RMSProp, {}),
+    "rmsprop-momentum": (ds.RMSProp, {"momentum": 0.5, "alpha": 0.9}),
+    "rmsprop-centered": (ds.RMSProp, {"centered": True, "eps": 1e-3}),
+    "rmsprop-both": (ds.RMSProp, {"centered": True, "momentum": 0.5, "eps": 1e-3}),
+    "adam": (ds.Adam, {}),
+    "amsgrad": (ds.Adam, {"amsgrad": True, "betas": (0.8, 0.9), "eps": 1e-4}),
+    "adamw": (ds.AdamW, {}),
+}
+every_rule = pytest.mark.parametrize("rule", RULES)
+needs_openmp = pytest.mark.skipif(not _core.has_openmp, reason="this build has no OpenMP")
+
+
+def build(rule, params, **keywords):
+    kind, own = RULES[rule]
+    return kind(params, **{**own, **keywords})
+
+
+def shifted(array, offset):
+    """A copy that starts `offset` bytes past a cache line."""
+    block = np.zeros(array.nbytes + 128, np.uint8)
+    copy = np.ndarray(array.shape, array.dtype, block, -block.ctypes.data % 64 + offset)
+    copy[...] = array
+    return copy
+
+
+def everything(opt):
+    """The weights and all state, in a form that == compares bit for bit."""
+
+    def freeze(value):
+        if isinstance(value, dict):
+            return {key: freeze(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [freeze(item) for item in value]
+        return value.tobytes() if isinstance(value, np.ndarray) else value
+
+    return freeze([opt.params, opt.state_dict()])
+
+
+def state_arrays(opt, key=0):
+    return opt.state_dict()["parameters"][key]["arrays"]
+
+
+IMPORTS = "import numpy as np; import downslope as ds"
+
+
+def run_python(code, *, imports=IMPORTS, launcher=(), check=True, **environment):
+    """Run code in a new interpreter. Returns its output, or the whole process if not `check`."""
+    source = f"{imports}\n{textwrap.dedent(code)}"
+    inherited = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
+    done = subprocess.run(
+        [*launcher, sys.executable, "-c", source],
+        capture_output=True,
+        text=True,
+        timeout=200,
+        env={**inherited, **environment},
+    )
+    assert not check or done.returncode == 0, done.stderr
+    return done.stdout.strip() if check else done
