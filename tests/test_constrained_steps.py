@@ -18,7 +18,7 @@ HESSIAN, UNCONSTRAINED = A.T @ A / 40, np.linalg.lstsq(A, B, rcond=None)[0]
 def descend(rule, dtype=np.float64, steps=1500, **keywords):
     w = np.zeros(8, dtype)
     lr = 1.0 if "adagrad" in rule else ds.schedules.Exponential(0.05, 0.002, steps)
-    if "adagrad" not in rule and RULES[rule][0] is ds.SGD:
+    if rule == "amsgrad" or RULES[rule][0] is ds.SGD:  # Their steps shrink with the gradient.
         lr = ds.schedules.Cosine(0.1, steps)
     if rule in ("adagrad-decay", "rmsprop-centered", "rmsprop-both"):
         keywords |= {"lr_decay": 0.001} if "adagrad" in rule else {"eps": 0.03}

@@ -26,7 +26,7 @@ every_loss = pytest.mark.parametrize("loss", REFERENCES, ids=repr)
 
 
 def check_against(reference, loss, y, pred, weights):
-    eps = np.finfo(pred.dtype).eps
+    eps = float(np.finfo(pred.dtype).eps)
     tensor = torch.tensor(pred, dtype=torch.float64, requires_grad=True)
     shares = torch.tensor(np.ones(len(y)) if weights is None else weights, dtype=torch.float64)
     expected = (reference(torch.tensor(y), tensor) * shares).sum() / shares.sum()

@@ -40,7 +40,9 @@ def test_a_cpu_without_avx():
         ds.Adam(w, lr=1, clip_norm=1, project=ds.sets.L1Ball(4)).step(np.ones_like(w))
         print(f"{w.sum():.3f} {ds.losses.Logistic().value(np.ones(99), np.zeros(99)):.3f}")
     """
-    output = run_python(code, launcher=("qemu-x86_64", "-cpu", "Nehalem"))
+    # An inherited choice of BLAS kernels would make NumPy itself use AVX.
+    emulator = ("qemu-x86_64", "-cpu", "Nehalem")
+    output = run_python(code, launcher=emulator, OPENBLAS_CORETYPE="Nehalem")
     assert "ISAs on this CPU: baseline\n" in output
     assert output.endswith("-4.000 0.693")
 

@@ -55,14 +55,17 @@ class LevelSearch {
   // Finds τ, after `survey` has returned `mass`.
   Level solve(double total, double mass) const {
     Level level = lower_bound(total, mass);
-    double last_slope = 0;
+    double last_slope = 0, last_miss = 0;
     for (int step = 0; step < kMostNewtonSteps; ++step) {
       const auto [kept, slope] = mass_above(level);
       if (slope == 0) break;
-      const double rise = (kept - total) / slope;
-      level = level.raised(rise);
-      if (slope == last_slope || abs(kept - total) <= kEpsilon<double> * total) break;
+      level = level.raised((kept - total) / slope);
+      // An unchanged slope is no proof of the root: entries of tiny metric vanish in its rounding.
+      const double miss = abs(kept - total), rounding = kEpsilon<double> * total;
+      if (miss <= rounding) break;
+      if (slope == last_slope && (miss <= 64 * rounding || miss >= last_miss)) break;
       last_slope = slope;
+      last_miss = miss;
     }
     return level;
   }

@@ -6,7 +6,7 @@ and multiply both fans. `rng` is a `numpy.random.Generator` or a seed for one.
 
 import math
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -44,7 +44,7 @@ def _draw(
     if np.ndim(shape) != 1 or len(shape) < 2:
         raise ValueError(f"shape must end in (fan_in, fan_out), not be {shape!r}")
     lengths = [integer("each length in shape", length) for length in shape]
-    kind: np.dtype[np.float64] = np.dtype(dtype)
+    kind: np.dtype[Any] = np.dtype(dtype)
     if kind not in FLOATS:
         raise TypeError(f"dtype must be float32 or float64, not {kind}")
     *window, fan_in, fan_out = lengths

@@ -48,7 +48,7 @@ class InverseSqrt(_Inverse):
 
 @dataclass(frozen=True)
 class Piecewise:
-    """`values[0]` while t < `boundaries[0]`, then `values[1]` while t < `boundaries[1]`, and so on."""
+    """`values[0]` while t < `boundaries[0]`, then `values[1]` while t < `boundaries[1]`, etc."""
 
     boundaries: Sequence[int]
     values: Sequence[float]
@@ -70,7 +70,7 @@ class Piecewise:
 
 @dataclass(frozen=True)
 class Exponential:
-    """lr · gamma^(t / steps): the rate falls smoothly, by the factor `gamma` every `steps` steps."""
+    """lr · gamma^(t / steps): a smooth fall, by the factor `gamma` every `steps` steps."""
 
     lr: float
     gamma: float

@@ -190,7 +190,7 @@ class L2Ball(_Lines):
         if self.radius == 0:
             return np.equal(x, 0)
         squares = np.square(x.astype(np.float64) / self.radius)
-        return np.less_equal(np.sqrt(squares.sum(self.axis)), 1 + tol)
+        return bool(np.all(np.sqrt(squares.sum(self.axis)) <= 1 + tol))
 
 
 @dataclass(frozen=True, eq=False)
@@ -202,7 +202,7 @@ class L1Ball(_Lines):
     _kind = _core.SetKind.l1_ball
 
     def _holds(self, x: Array, tol: float) -> ArrayLike:
-        return np.less_equal(np.abs(x).sum(self.axis, np.float64), self.radius * (1 + tol))
+        return bool(np.all(np.abs(x).sum(self.axis, np.float64) <= self.radius * (1 + tol)))
 
 
 @dataclass(frozen=True, eq=False)
