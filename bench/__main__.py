@@ -7,10 +7,10 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from bench import kernels, report, steps
+from bench import kernels, report, solvers, steps
 from bench.harness import Missing, measure
 
-WORKLOADS = [*steps.WORKLOADS, *kernels.WORKLOADS]
+WORKLOADS = [*steps.WORKLOADS, *kernels.WORKLOADS, *solvers.WORKLOADS]
 
 
 def main():
@@ -50,7 +50,7 @@ def main():
         (arguments.out / "results.md").write_text(report.table(results), encoding="utf-8")
         gc.collect()
 
-    if plotted := [result for result in results if result["size"]]:
+    if plotted := [result for result in results if result.get("size")]:
         report.plot_throughput(plotted, arguments.out / "throughput.png")
     print(f"\n{report.table(results)}\nWritten to {arguments.out}")
 

@@ -3,7 +3,7 @@
 import math
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -23,6 +23,7 @@ class Contender:
     result: Callable[[], object] | None = None  # What to compare. Defaults to what `run` returns.
     wait: Callable[[], object] = lambda: None  # Finishes asynchronous work.
     self_timed: bool = False  # `run` returns the seconds that count.
+    facts: dict = field(default_factory=dict)  # Reported beside the time.
 
 
 @dataclass
@@ -45,8 +46,19 @@ class Workload:
     most_rounds: int | None = None
 
 
+@dataclass
+class Table:
+    """A study that yields its own rows, with the heading first."""
+
+    name: str
+    rows: Callable[[], Iterable[tuple]]
+    slow: bool = True
+
+
 def measure(workload, rounds, seconds):
     """Check that the contenders agree, then time them in turn, `rounds` times."""
+    if isinstance(workload, Table):
+        return {"name": workload.name, "rows": [[*map(str, row)] for row in workload.rows()]}
     contenders, missing = {}, {}
     for name, build in workload.contenders().items():
         try:
@@ -77,6 +89,7 @@ def measure(workload, rounds, seconds):
         "size": workload.size,
         "seconds": medians,
         "samples": samples,
+        "facts": {name: contender.facts for name, contender in contenders.items()},
         "missing": missing,
         "bars": [judge(bar, medians) for bar in workload.bars or [Bar(0)]],
     }

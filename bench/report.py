@@ -39,21 +39,37 @@ def timing(result, name):
     return f"{duration(median)} ±{(max(samples) - min(samples)) / 2 / median:.0%}"
 
 
+def line(cells):
+    return f"| {' | '.join(cells)} |"
+
+
 def rows(result):
+    if "rows" in result:
+        heading, *body = result["rows"]
+        yield from map(line, [heading, ["---"] * len(heading), *body])
+        return
     for bar in result["bars"]:
         cells = [result["name"], timing(result, OURS), "no peer", "", "", ""]
         if rival := bar["rival"]:
             cells[2:5] = rival, timing(result, rival), f"{bar['ratio']:.2f}×"
             if bar["bar"]:
                 cells[5] = f"{bar['bar']:.3g}× {'met' if bar['ratio'] >= bar['bar'] else 'MISSED'}"
-        yield f"| {' | '.join(cells)} |"
+        yield line(cells)
 
 
 def table(results):
     lines = ["| workload | downslope | against | its time | ratio | bar |", "| --- " * 6 + "|"]
-    lines += [row for result in results for row in rows(result)]
-    missing = {name: why for result in results for name, why in result["missing"].items()}
+    timed = [result for result in results if "rows" not in result]
+    lines += [row for result in timed for row in rows(result)]
+    for result in timed:
+        for name, facts in result["facts"].items():
+            if listed := ", ".join(f"{fact} {value}" for fact, value in facts.items()):
+                lines.append(f"\n{result['name']}, {name}: {timing(result, name)}, {listed}")
+    missing = {name: why for result in timed for name, why in result["missing"].items()}
     lines += [f"\nMissing: {name} ({why})" for name, why in missing.items()]
+    for result in results:
+        if "rows" in result:
+            lines += [f"\n{result['name']}\n", *rows(result)]
     return "\n".join(lines) + "\n"
 
 

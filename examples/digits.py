@@ -1,6 +1,7 @@
 """Train a small NumPy network on handwritten digits, with each optimizer in turn."""
 
 import time
+from functools import partial
 
 import numpy as np
 from sklearn.datasets import load_digits
@@ -45,9 +46,7 @@ def fit(optimizer, lr, **keywords):
     opt = optimizer(params, lr=ds.schedules.Cosine(lr, steps), **keywords)
 
     start = time.perf_counter()
-    for _ in range(EPOCHS):
-        for batch in np.array_split(rng.permutation(len(X)), steps // EPOCHS):
-            opt.step(loss_and_gradients(params, batch)[1])
+    ds.train(opt, partial(loss_and_gradients, params), len(X), batch_size=BATCH_SIZE, epochs=EPOCHS)
     seconds = (time.perf_counter() - start) / steps
 
     return np.mean(forward(params, X_test)[1].argmax(axis=1) == y_test), seconds

@@ -77,3 +77,9 @@ def run_python(code, *, imports=IMPORTS, launcher=(), check=True, **environment)
     )
     assert not check or done.returncode == 0, done.stderr
     return done.stdout.strip() if check else done
+
+
+LOCAL_METHODS = [
+    *("gd", "subgradient", "momentum", "nesterov", "adagrad", "rmsprop", "adam"),
+    *("cg", "newton", "lbfgs"),
+]

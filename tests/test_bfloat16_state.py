@@ -1,11 +1,9 @@
 """Moments kept in 16 bits."""
 
-import runpy
-from pathlib import Path
-
 import numpy as np
 import pytest
 import torch
+from digits import fit
 
 import downslope as ds
 from support import build, every_rule, state_arrays
@@ -50,7 +48,6 @@ def test_follows_the_full_precision_run(rule, dtype, isa, rng):
 
 
 def test_trains_the_digits_example_as_well_as_float32():
-    fit = runpy.run_path(str(Path(__file__).parents[1] / "examples/digits.py"))["fit"]
     full, narrow = (fit(ds.Adam, 0.01, state_dtype=kind)[0] for kind in (None, "bfloat16"))
     assert full > 0.96
     assert narrow > full - 0.005

@@ -31,4 +31,5 @@ PYBIND11_MODULE(_core, module) {
   bind_regions(module);
   bind_plan(module);
   bind_losses(module);
+  bind_vectors(module);
 }

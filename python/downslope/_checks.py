@@ -91,6 +91,18 @@ def real_array(name: str, value: object) -> Array:
     raise TypeError(f"{name} must hold real numbers only, but its dtype is {value.dtype}")
 
 
+def scalar(name: str, value: object) -> float:
+    """One real number that a caller's function returned. It may be NaN, or an array of size 1."""
+    if isinstance(value, float):
+        return float(value)
+    if value is None:
+        raise TypeError(f"{name} is None; is a return statement missing?")
+    array = real_array(name, value)
+    if array.size != 1:
+        raise ValueError(f"{name} must be one number, but has shape {array.shape}")
+    return float(array.item())
+
+
 def float_dtype(array: Array) -> np.dtype[Any]:
     """The dtype in which to compute on an array: float32 stays, and all else becomes float64."""
     return FLOATS[0] if array.dtype.type is np.float32 else FLOATS[1]

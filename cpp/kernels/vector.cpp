@@ -1,0 +1,171 @@
+// Dot products, the L-BFGS recursion, and steps along the faces of a box.
+#include "kernels/parallel.h"
+#include "kernels/reduce.h"
+#include "kernels/vector_api.h"
+
+namespace downslope::DOWNSLOPE_ISA {
+namespace {
+
+using In = const double*;
+
+template <class Term>
+double total(size_t n, Term term) {
+  return parallel_total(n, workers_for(n), [=](size_t begin, size_t end) {
+    return sum(end - begin, [=](size_t i) DOWNSLOPE_LAMBDA { return term(begin + i); });
+  });
+}
+
+template <class Value>
+void fill(size_t n, double* out, Value value) {
+  parallel_each(n, workers_for(n), [=](size_t i) DOWNSLOPE_LAMBDA { out[i] = value(i); });
+}
+
+double dot(size_t n, In x, In y) {
+  return total(n, [=](size_t i) DOWNSLOPE_LAMBDA { return x[i] * y[i]; });
+}
+
+double distance(size_t n, In x, In y) {
+  const Norm norm = square_root(parallel_total(n, workers_for(n), [=](size_t begin, size_t end) {
+    return y ? squared_distance(x + begin, y + begin, end - begin)
+             : squared_length(x + begin, end - begin);
+  }));
+  return norm.scaled * norm.unit;
+}
+
+double l1_norm(size_t n, In x) {
+  return total(n, [=](size_t i) DOWNSLOPE_LAMBDA { return abs(x[i]); });
+}
+
+struct Peak {
+  double value;
+  Peak operator+(Peak other) const { return {max(value, other.value)}; }
+};
+
+double peak(size_t n, In g, In x) {
+  const auto part = [=](size_t begin, size_t end) -> Peak {
+    if (!x) {
+      return {largest<double>(end - begin,
+                              [=](size_t i) DOWNSLOPE_LAMBDA { return abs(g[begin + i]); })};
+    }
+    return {largest<double>(end - begin, [=](size_t i) DOWNSLOPE_LAMBDA {
+      return abs(g[begin + i]) * max(abs(x[begin + i]), 1.0);
+    })};
+  };
+  return max(parallel_total(n, workers_for(n), part).value, 0.0);
+}
+
+void combine(size_t n, double a, In x, double b, In y, double* out) {
+  fill(n, out, [=](size_t i) DOWNSLOPE_LAMBDA { return mul_add(b, y[i], a * x[i]); });
+}
+
+void multiply(size_t n, In x, In y, double* out) {
+  fill(n, out, [=](size_t i) DOWNSLOPE_LAMBDA { return x[i] * y[i]; });
+}
+
+// The two-loop recursion (Nocedal, 1980). Each update of q shares its pass with the dot product
+// that the next pair needs. `keep(i)` is 1 for the entries that take part, and otherwise 0.
+template <class Keep>
+void two_loops(size_t n, const Secant* pairs, size_t count, In g, Keep keep, double* alpha,
+               double* q) {
+  const auto update = [=](double scale, In from, double weight, In v, In next) {
+    return total(n, [=](size_t i) DOWNSLOPE_LAMBDA {
+      const double entry = keep(i) * scale * mul_add(weight, v[i], from[i]);
+      q[i] = entry;
+      return entry * next[i];
+    });
+  };
+  const Secant& newest = pairs[count - 1];
+  double product = update(-1, g, 0, g, newest.s);
+  for (size_t k = count; k-- > 0;) {
+    alpha[k] = product / pairs[k].sy;
+    product = k > 0 ? update(1, q, -alpha[k], pairs[k].y, pairs[k - 1].s)
+                    : update(newest.sy / newest.yy, q, -alpha[k], pairs[k].y, pairs[k].y);
+  }
+  for (size_t k = 0; k < count; ++k) {
+    const In next = k + 1 < count ? pairs[k + 1].y : pairs[k].s;
+    product = update(1, q, alpha[k] - product / pairs[k].sy, pairs[k].s, next);
+  }
+}
+
+bool lbfgs(size_t n, Secant* pairs, size_t count, In g, In free, double* scratch, double* out) {
+  size_t usable = 0;
+  for (size_t k = 0; k < count; ++k) {
+    Secant pair = pairs[k];
+    if (free) {
+      const Pair sums = parallel_total(n, workers_for(n), [=](size_t begin, size_t end) {
+        PairSum terms;
+        terms.add(begin, end - begin, [=](size_t i) DOWNSLOPE_LAMBDA {
+          const double y = free[i] * pair.y[i];
+          return Pair{y * pair.s[i], y * y};
+        });
+        return terms.finish();
+      });
+      pair.sy = sums.first;
+      pair.yy = sums.second;
+    }
+    if (pair.sy > 0 && pair.yy > 0) pairs[usable++] = pair;
+  }
+  if (usable == 0) return false;
+  if (free) {
+    two_loops(
+        n, pairs, usable, g, [=](size_t i) DOWNSLOPE_LAMBDA { return free[i]; }, scratch, out);
+  } else {
+    two_loops(n, pairs, usable, g, [](size_t) DOWNSLOPE_LAMBDA { return 1.0; }, scratch, out);
+  }
+  return true;
+}
+
+void choose_face(const Face& face, In x, In gradient, In lower, In upper) {
+  parallel_each(face.n, workers_for(face.n), [=](size_t i) DOWNSLOPE_LAMBDA {
+    const double l1 = face.l1, at = x[i], low = lower[i], high = upper[i];
+    const double rising = gradient[i] + (at >= 0 ? l1 : -l1);
+    const double falling = gradient[i] + (at > 0 ? l1 : -l1);
+    const double slope = (at < high ? min(rising, 0.0) : 0) + (at > low ? max(falling, 0.0) : 0);
+    const double side = at != 0 ? at : -slope;
+    face.slope[i] = slope;
+    face.floor[i] = l1 > 0 && side >= 0 ? max(low, 0.0) : low;
+    face.ceiling[i] = l1 > 0 && side <= 0 ? min(high, 0.0) : high;
+  });
+}
+
+DOWNSLOPE_INLINE bool inside(const Face& face, size_t i, double value) {
+  return (face.floor[i] < value) & (value < face.ceiling[i]);
+}
+
+void mark_free(const Face& face, In x, double reach, double* free) {
+  fill(face.n, free, [=](size_t i) DOWNSLOPE_LAMBDA {
+    return inside(face, i, x[i] - reach * face.slope[i]) ? 1.0 : 0.0;
+  });
+}
+
+void bend(const Face& face, In x, double reach, double* direction) {
+  constexpr double kOvershoot = 1 + 0x1p-40;  // So that a full step ends on the edge exactly.
+  fill(face.n, direction, [=](size_t i) DOWNSLOPE_LAMBDA {
+    const double low = face.floor[i], high = face.ceiling[i], at = x[i], d = direction[i];
+    const double target = at - reach * face.slope[i];
+    const double along = at <= low ? max(d, 0.0) : (at >= high ? min(d, 0.0) : d);
+    return inside(face, i, target) ? along : kOvershoot * (clamp(target, low, high) - at);
+  });
+}
+
+void advance(const Face& face, In x, double t, In direction, double* out) {
+  fill(face.n, out, [=](size_t i) DOWNSLOPE_LAMBDA {
+    return clamp(mul_add(t, direction[i], x[i]), face.floor[i], face.ceiling[i]);
+  });
+}
+
+double path_slope(const Face& face, In x, In gradient, In direction) {
+  return total(face.n, [=](size_t i) DOWNSLOPE_LAMBDA {
+    const double d = direction[i], low = face.floor[i], high = face.ceiling[i];
+    const double slope = gradient[i] + (low >= 0 ? face.l1 : -face.l1);
+    return x[i] == (d < 0 ? low : high) ? 0 : slope * d;
+  });
+}
+
+}  // namespace
+
+constinit const VectorKernels vector_kernels_table{dot,       distance, l1_norm, peak,
+                                                   combine,   multiply, lbfgs,   choose_face,
+                                                   mark_free, bend,     advance, path_slope};
+
+}  // namespace downslope::DOWNSLOPE_ISA

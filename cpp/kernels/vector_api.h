@@ -1,0 +1,50 @@
+// The vector arithmetic of `minimize`, on n doubles. Plain data, shared by all builds.
+#pragma once
+
+#include <cstddef>
+
+#include "runtime/isa.h"
+
+namespace downslope {
+
+// A box within which f + l1·‖x‖₁ is smooth: the caller's bounds, cut down to one orthant.
+struct Face {
+  std::size_t n;
+  double l1;
+  double *floor, *ceiling;
+  double* slope;  // The subgradient of least norm at the point for which the face was chosen.
+};
+
+// One step of L-BFGS's memory: the change in x and in the gradient, with s·y and y·y.
+struct Secant {
+  const double *s, *y;
+  double sy, yy;
+};
+
+struct VectorKernels {
+  using Size = std::size_t;
+  using In = const double*;
+
+  double (*dot)(Size n, In x, In y);
+  double (*distance)(Size n, In x, In y);  // ‖x - y‖₂, or ‖x‖₂ if y is null.
+  double (*l1_norm)(Size n, In x);
+  double (*peak)(Size n, In g, In x);  // The largest |gᵢ|·max(|xᵢ|, 1), or |gᵢ| if x is null.
+  void (*combine)(Size n, double a, In x, double b, In y, double* out);
+  void (*multiply)(Size n, In x, In y, double* out);
+
+  // out = -H·g over the entries where `free` is 1 (all, if it is null), with the oldest pair first.
+  // `pairs` is overwritten, and `scratch` holds `count` numbers. False if no pair was usable.
+  bool (*lbfgs)(Size n, Secant* pairs, Size count, In g, In free, double* scratch, double* out);
+
+  void (*choose_face)(const Face&, In x, In gradient, In lower, In upper);
+  // An entry is free unless a gradient step of length `reach` takes it to the face's edge.
+  void (*mark_free)(const Face&, In x, double reach, double* free);
+  // Sends the other entries to that edge, and stops free ones from leaving the face at once.
+  void (*bend)(const Face&, In x, double reach, double* direction);
+  void (*advance)(const Face&, In x, double t, In direction, double* out);
+  double (*path_slope)(const Face&, In x, In gradient, In direction);  // At a point of `advance`.
+};
+
+DOWNSLOPE_DISPATCH(VectorKernels, vector_kernels)
+
+}  // namespace downslope

@@ -1,0 +1,1 @@
+"""The parts of `minimize`, `train` and `Monitor`. Import those from `downslope` itself."""

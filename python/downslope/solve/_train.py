@@ -1,0 +1,160 @@
+"""The shuffled minibatch loop."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from downslope._checks import Array, integer, scalar
+from downslope.optimizers import Optimizer, Rows
+from downslope.solve._monitor import Monitor, Stop, leaves, total_norm
+from downslope.solve._result import INTERRUPTED, Result, Status, Verdict
+from downslope.solve._watch import Callback, Iterate, call_back, check_callback, progress_bar
+from downslope.stop import GradientNorm, ParameterChange
+
+BatchFunction = Callable[[Array], tuple[float, Any]]
+
+_DIVERGED = Verdict(
+    Status.DIVERGED, "Training diverged. Lower the learning rate, or give the optimizer clip_norm."
+)
+_NON_FINITE = Verdict(
+    Status.NON_FINITE, "The first batch's loss or gradient is NaN or infinite. Check the data."
+)
+
+
+def loss_and_gradients(batch_fn: BatchFunction, indices: Array) -> tuple[float, Any]:
+    pair = batch_fn(indices)
+    if not isinstance(pair, tuple | list) or len(pair) != 2:
+        raise TypeError("batch_fn must return a pair: (loss, gradients)")
+    return scalar("the loss of a batch", pair[0]), pair[1]
+
+
+class _Epochs:
+    def __init__(self, opt: Optimizer, batch_fn: BatchFunction, monitor: Monitor) -> None:
+        self._opt, self._batch_fn, self._monitor = opt, batch_fn, monitor
+        self._skips = opt._keywords["on_nonfinite"] == "skip"
+        self.calls, self.first_loss = 0, math.nan
+        self._sums: list[Array] = []
+        if monitor._has(GradientNorm):
+            settings = [parameter.settings for parameter in opt._parameters]
+            if any(s.project or s.group.l1 or s.rule.decoupled_decay for s in settings):
+                raise ValueError(
+                    "with project, l1 or AdamW the gradient does not vanish at the optimum; "
+                    "stop with ParameterChange or ObjectiveChange"
+                )
+            self._sums = [np.zeros(parameter.shape) for parameter in opt._parameters]
+
+    def run(
+        self, order: Array, size: int, advance: Callable[..., None]
+    ) -> dict[str, float] | Verdict:
+        """One epoch. Returns its row of the history, unless it has to end early."""
+        total, count = 0.0, 0
+        for start in range(0, len(order), size):
+            indices = order[start : start + size]
+            loss, grads = loss_and_gradients(self._batch_fn, indices)
+            self.calls += 1
+            if not self._step(loss, grads):
+                if self._skips:
+                    continue
+                return _NON_FINITE if self.calls == 1 else _DIVERGED
+            self.first_loss = loss if math.isnan(self.first_loss) else self.first_loss
+            total, count = total + loss * len(indices), count + len(indices)
+            if self._sums:
+                self._add(grads, len(indices))
+            advance(loss=total / count)
+            if start + size < len(order) and (late := self._monitor._out_of_time()):
+                return late
+        row = {"fun": total / count if count else math.nan, "nfev": self.calls}
+        if self._sums:
+            row["grad_norm"] = self._mean_gradient_norm(count)
+        return row
+
+    def _step(self, loss: float, grads: Any) -> bool:
+        if not math.isfinite(loss):
+            return False
+        try:
+            self._opt.step(grads)
+        except FloatingPointError:
+            return False
+        return not (self._skips and self._opt.last_step.skipped)
+
+    def _add(self, grads: Any, weight: int) -> None:
+        for total, gradient in zip(self._sums, self._opt._tree.leaves(grads), strict=True):
+            if isinstance(gradient, Rows):
+                np.add.at(total, np.asarray(gradient.indices), weight * np.asarray(gradient.values))
+            elif gradient is not None:
+                total += weight * np.asarray(gradient, np.float64)
+
+    def _mean_gradient_norm(self, count: int) -> float:
+        means = []
+        for total, parameter in zip(self._sums, self._opt._parameters, strict=True):
+            group = parameter.settings.group
+            mean = total / max(count, 1) * (-1 if group.maximize else 1)
+            means.append(mean + group.weight_decay * parameter.weights)
+            total[...] = 0
+        return total_norm(means)
+
+
+def train(
+    opt: Optimizer,
+    batch_fn: BatchFunction,
+    n_samples: int,
+    *,
+    batch_size: int = 32,
+    epochs: int = 10,
+    seed: int | np.random.Generator | None = 0,
+    stop: Stop = None,
+    callback: Callback | None = None,
+    progress: bool = False,
+) -> Result:
+    """Step `opt` through shuffled minibatches. The parameters change in place.
+
+    `batch_fn(indices)` returns the mean loss of those samples and its gradients. Each epoch sees
+    each sample once, so its last batch may be smaller. The rules in `stop`, the callback and the
+    history work by epoch, on the mean loss and the mean gradient; a `TimeLimit` is checked after
+    each batch. To resume a run exactly, keep one `numpy.random.Generator` as `seed`.
+    """
+    if not hasattr(opt, "_parameters"):
+        raise TypeError(f"opt must be an optimizer such as ds.Adam(params), not {opt!r}")
+    if not callable(batch_fn):
+        raise TypeError(f"batch_fn must be a function, not {batch_fn!r}")
+    n_samples = integer("n_samples", n_samples, at_least=1)
+    batch_size, epochs = integer("batch_size", batch_size, at_least=1), integer("epochs", epochs)
+    callback, rng, monitor = check_callback(callback), np.random.default_rng(seed), Monitor(stop)
+    loop, params = _Epochs(opt, batch_fn, monitor), opt.params
+    if monitor._has(ParameterChange):
+        monitor._measure_step(params, {})
+
+    nit, loss, verdict = 0, math.nan, None
+    with progress_bar(progress, epochs * -(-n_samples // batch_size), "batch") as advance:
+        try:
+            while nit < epochs and verdict is None:
+                row = loop.run(rng.permutation(n_samples), batch_size, advance)
+                if isinstance(row, Verdict):
+                    verdict = row
+                    break
+                nit, loss = nit + 1, row["fun"]
+                if monitor._has(ParameterChange):
+                    monitor._measure_step(params, row)
+                verdict = monitor._record(row, params)
+                if callback:
+                    iterate = Iterate(params, loss, nit, loop.calls, row.get("grad_norm"))
+                    verdict = call_back(callback, iterate) or verdict
+        except KeyboardInterrupt:
+            verdict = INTERRUPTED
+
+    if monitor._best_x is not None:
+        monitor.restore_best(params)
+        loss = monitor._best_fun
+    if verdict is None or verdict.success:
+        rise = (loss - loop.first_loss) * (-1 if opt._keywords["maximize"] else 1)
+        finite = all(np.isfinite(array).all() for array in leaves("params", params))
+        if not finite or rise > 100 * max(abs(loop.first_loss), 1):
+            verdict = _DIVERGED
+    if verdict is None and monitor._has_goal():
+        verdict = Verdict(Status.MAX_ITER, f"No rule was met in {epochs} epochs. Train for longer.")
+    verdict = verdict or Verdict(Status.COMPLETED, f"All {epochs} epochs ran.")
+    return Result(
+        params, loss, None, nit, loop.calls, loop.calls, verdict.success, *verdict, monitor.history
+    )
