@@ -114,6 +114,13 @@ void bind_vectors(py::module_& module) {
     const Vectors v(x);
     return v.make(&K::multiply, v.n, v.in(x), v.in(y));
   });
+  module.def("secant", [](const py::array& x, py::handle old_x, py::handle g, py::handle old_g,
+                          py::handle s, py::handle y) {
+    const Vectors v(x);
+    const Secant pair =
+        v.call(&K::secant, v.n, v.in(x), v.in(old_x), v.in(g), v.in(old_g), v.out(s), v.out(y));
+    return std::pair(pair.sy, pair.yy);
+  });
   module.def("lbfgs", &lbfgs);
 
   py::class_<BoundFace>(module, "Face")

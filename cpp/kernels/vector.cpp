@@ -15,6 +15,15 @@ double total(size_t n, Term term) {
   });
 }
 
+template <class Term>
+Pair two_totals(size_t n, Term term) {
+  return parallel_total(n, workers_for(n), [=](size_t begin, size_t end) {
+    PairSum sums;
+    sums.add(begin, end - begin, term);
+    return sums.finish();
+  });
+}
+
 template <class Value>
 void fill(size_t n, double* out, Value value) {
   parallel_each(n, workers_for(n), [=](size_t i) DOWNSLOPE_LAMBDA { out[i] = value(i); });
@@ -62,6 +71,16 @@ void multiply(size_t n, In x, In y, double* out) {
   fill(n, out, [=](size_t i) DOWNSLOPE_LAMBDA { return x[i] * y[i]; });
 }
 
+Secant secant(size_t n, In x, In old_x, In g, In old_g, double* s, double* y) {
+  const auto [sy, yy] = two_totals(n, [=](size_t i) DOWNSLOPE_LAMBDA {
+    const double step = x[i] - old_x[i], change = g[i] - old_g[i];
+    s[i] = step;
+    y[i] = change;
+    return Pair{step * change, change * change};
+  });
+  return {s, y, sy, yy};
+}
+
 // The two-loop recursion (Nocedal, 1980). Each update of q shares its pass with the dot product
 // that the next pair needs. `keep(i)` is 1 for the entries that take part, and otherwise 0.
 template <class Keep>
@@ -92,13 +111,9 @@ bool lbfgs(size_t n, Secant* pairs, size_t count, In g, In free, double* scratch
   for (size_t k = 0; k < count; ++k) {
     Secant pair = pairs[k];
     if (free) {
-      const Pair sums = parallel_total(n, workers_for(n), [=](size_t begin, size_t end) {
-        PairSum terms;
-        terms.add(begin, end - begin, [=](size_t i) DOWNSLOPE_LAMBDA {
-          const double y = free[i] * pair.y[i];
-          return Pair{y * pair.s[i], y * y};
-        });
-        return terms.finish();
+      const Pair sums = two_totals(n, [=](size_t i) DOWNSLOPE_LAMBDA {
+        const double y = free[i] * pair.y[i];
+        return Pair{y * pair.s[i], y * y};
       });
       pair.sy = sums.first;
       pair.yy = sums.second;
@@ -164,8 +179,8 @@ double path_slope(const Face& face, In x, In gradient, In direction) {
 
 }  // namespace
 
-constinit const VectorKernels vector_kernels_table{dot,       distance, l1_norm, peak,
-                                                   combine,   multiply, lbfgs,   choose_face,
-                                                   mark_free, bend,     advance, path_slope};
+constinit const VectorKernels vector_kernels_table{
+    dot,   distance,    l1_norm,   peak, combine, multiply,  secant,
+    lbfgs, choose_face, mark_free, bend, advance, path_slope};
 
 }  // namespace downslope::DOWNSLOPE_ISA

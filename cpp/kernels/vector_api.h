@@ -32,6 +32,8 @@ struct VectorKernels {
   void (*combine)(Size n, double a, In x, double b, In y, double* out);
   void (*multiply)(Size n, In x, In y, double* out);
 
+  // Writes s = x - old_x and y = g - old_g.
+  Secant (*secant)(Size n, In x, In old_x, In g, In old_g, double* s, double* y);
   // out = -H·g over the entries where `free` is 1 (all, if it is null), with the oldest pair first.
   // `pairs` is overwritten, and `scratch` holds `count` numbers. False if no pair was usable.
   bool (*lbfgs)(Size n, Secant* pairs, Size count, In g, In free, double* scratch, double* out);

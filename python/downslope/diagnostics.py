@@ -95,7 +95,8 @@ def _lanczos(product: Product, size: int, tol: float, floor: float) -> Array:
 
     v = np.random.default_rng(0).standard_normal(size)
     v, previous, beta = v / _core.distance(v), v, 0.0
-    diagonal, beside, ends = [], [], np.full(2, math.nan)
+    beside: list[float] = []
+    diagonal, ends = [], np.full(2, math.nan)
     for count in range(1, _MOST_PRODUCTS + 1):
         image = _core.combine(1, product(v), -beta, previous)
         diagonal.append(alpha := _core.dot(image, v))

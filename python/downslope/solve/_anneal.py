@@ -52,7 +52,7 @@ def anneal(
         return optimize.OptimizeResult(x=point.x, fun=rank[1], success=usable)
 
     try:
-        optimize.basinhopping(  # type: ignore[call-overload]
+        optimize.basinhopping(
             math.fsum,  # Never called: `hop` evaluates the objective.
             x,
             niter=run.max_iter,

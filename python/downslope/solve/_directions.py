@@ -21,10 +21,10 @@ class Secant(NamedTuple):
     yy: float
 
     @classmethod
-    def between(cls, old: Point, new: Point) -> "Secant":
-        s = _core.combine(1, new.x, -1, old.x)
-        y = _core.combine(1, new.gradient, -1, old.gradient)
-        return cls(s, y, _core.dot(s, y), _core.dot(y, y))
+    def between(cls, old: Point, new: Point, spare: "Secant | None" = None) -> "Secant":
+        """Writes over `spare`, which saves the page faults of new arrays."""
+        s, y = spare[:2] if spare else (np.empty_like(new.x), np.empty_like(new.x))
+        return cls(s, y, *_core.secant(new.x, old.x, new.gradient, old.gradient, s, y))
 
 
 def _restricted(vector: Array, free: Array | None) -> Array:
@@ -40,8 +40,9 @@ class Direction:
         """A direction in the entries where `free` is 1, or None for that of steepest descent."""
         return None
 
-    def learn(self, secant: Secant) -> None:
+    def learn(self, old: Point, new: Point) -> Secant:
         """Take note of the step that was made."""
+        return Secant.between(old, new)
 
     def forget(self) -> None:
         """Start afresh, after a direction that led nowhere."""
@@ -67,8 +68,10 @@ class ConjugateGradient(Direction):
         self._direction, self._norm = _core.combine(-1, g, beta, previous), point.slope_norm or 1
         return self._direction
 
-    def learn(self, secant: Secant) -> None:
+    def learn(self, old: Point, new: Point) -> Secant:
+        secant = Secant.between(old, new)
         self._y = secant.y
+        return secant
 
     def forget(self) -> None:
         self._direction = None
@@ -81,13 +84,18 @@ class LimitedMemoryBfgs(Direction):
 
     def __init__(self, memory: int) -> None:
         self._pairs: collections.deque[Secant] = collections.deque(maxlen=memory)
+        self._spare: Secant | None = None
 
     def propose(self, point: Point, free: Array | None) -> Array | None:
         return _core.lbfgs(list(self._pairs), point.slope, free)
 
-    def learn(self, secant: Secant) -> None:
+    def learn(self, old: Point, new: Point) -> Secant:
+        secant = Secant.between(old, new, self._spare)
+        self._spare = secant
         if secant.sy > 0:
+            self._spare = self._pairs[0] if len(self._pairs) == self._pairs.maxlen else None
             self._pairs.append(secant)
+        return secant
 
     def forget(self) -> None:
         self._pairs.clear()

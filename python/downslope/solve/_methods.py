@@ -9,7 +9,7 @@ from downslope._checks import Array, number
 from downslope.line_search import Armijo, _Search
 from downslope.optimizers import Optimizer
 from downslope.optimizers._settings import LearningRate
-from downslope.solve._directions import Direction, Secant
+from downslope.solve._directions import Direction
 from downslope.solve._line import Line
 from downslope.solve._objective import Point
 
@@ -66,8 +66,7 @@ class Descent(Method):
                 line = Line(point, -point.slope)
             new = self.follow(line, is_scaled=self._last_drop is None or self._direction.is_scaled)
         if new is not None and new.is_finite:
-            secant = Secant.between(point, new)
-            self._direction.learn(secant)
+            secant = self._direction.learn(point, new)
             if secant.sy > 0 and secant.yy > 0:
                 self._reach = secant.sy / secant.yy
         self._steps += 1

@@ -86,6 +86,8 @@ def _callback(callback: Function) -> Callback:
 
 def _constraints(theirs: Any, x0: Array) -> Iterator[_Constraint]:
     """Each of SciPy's three forms says lower ≤ fun(x) ≤ upper."""
+    fun: Function
+    jac: Function | None
     if isinstance(theirs, Mapping):
         args, derivative = theirs.get("args", ()), theirs.get("jac")
         equal = choice("a constraint's type", theirs["type"], ("eq", "ineq")) == "eq"
