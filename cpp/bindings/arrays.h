@@ -34,6 +34,20 @@ bool is_plain_array(py::handle object);
 const void* readable(py::handle object, Element element, std::size_t size);
 void* writable(py::handle object, Element element, std::size_t size);
 
+// The same for float64. Where it says so, None gives null.
+inline const double* doubles(py::handle array, std::size_t size) {
+  return static_cast<const double*>(readable(array, Element::float64, size));
+}
+inline double* writable_doubles(py::handle array, std::size_t size) {
+  return static_cast<double*>(writable(array, Element::float64, size));
+}
+inline const double* doubles_or_null(py::handle array, std::size_t size) {
+  return array.is_none() ? nullptr : doubles(array, size);
+}
+inline double* writable_doubles_or_null(py::handle array, std::size_t size) {
+  return array.is_none() ? nullptr : writable_doubles(array, size);
+}
+
 // The shape, element type and memory order of a contiguous array.
 class Layout {
  public:

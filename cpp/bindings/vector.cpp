@@ -16,11 +16,9 @@ struct Vectors {
 
   explicit Vectors(const py::array& first) : n(first.size()) {}
 
-  const double* in(py::handle x) const {
-    return static_cast<const double*>(readable(x, Element::float64, n));
-  }
-  const double* optional(py::handle x) const { return x.is_none() ? nullptr : in(x); }
-  double* out(py::handle x) const { return static_cast<double*>(writable(x, Element::float64, n)); }
+  const double* in(py::handle x) const { return doubles(x, n); }
+  const double* optional(py::handle x) const { return doubles_or_null(x, n); }
+  double* out(py::handle x) const { return writable_doubles(x, n); }
 
   template <class Kernel, class... Arguments>
   auto call(Kernel VectorKernels::* kernel, const Arguments&... arguments) const {
@@ -54,8 +52,15 @@ py::object lbfgs(const std::vector<Remembered>& memory, const py::array& g, py::
 // The face at x, with the arrays that it points to.
 class BoundFace {
  public:
-  BoundFace(const py::array& x, py::handle gradient, py::handle lower, py::handle upper, double l1)
-      : v_(x), x_(x), floor_(v_.n), ceiling_(v_.n), slope_(v_.n), l1_(l1) {
+  BoundFace(const py::array& x, py::handle gradient, py::handle lower, py::handle upper, double l1,
+            std::size_t exempt)
+      : v_(x),
+        x_(x),
+        floor_(v_.n),
+        ceiling_(v_.n),
+        slope_(v_.n),
+        l1_(l1),
+        penalized_(v_.n - std::min(exempt, v_.n)) {
     v_.call(&K::choose_face, face(), v_.in(x), v_.in(gradient), v_.in(lower), v_.in(upper));
   }
 
@@ -72,12 +77,15 @@ class BoundFace {
   }
 
  private:
-  Face face() const { return {v_.n, l1_, v_.out(floor_), v_.out(ceiling_), v_.out(slope_)}; }
+  Face face() const {
+    return {v_.n, penalized_, l1_, v_.out(floor_), v_.out(ceiling_), v_.out(slope_)};
+  }
 
   Vectors v_;
   py::array x_;
   Vector floor_, ceiling_, slope_;
   double l1_;
+  std::size_t penalized_;
 };
 
 }  // namespace
@@ -124,7 +132,7 @@ void bind_vectors(py::module_& module) {
   module.def("lbfgs", &lbfgs);
 
   py::class_<BoundFace>(module, "Face")
-      .def(py::init<const py::array&, py::handle, py::handle, py::handle, double>())
+      .def(py::init<const py::array&, py::handle, py::handle, py::handle, double, std::size_t>())
       .def_property_readonly("slope", &BoundFace::slope)
       .def("free", &BoundFace::free)
       .def("bend", &BoundFace::bend)

@@ -132,7 +132,7 @@ bool lbfgs(size_t n, Secant* pairs, size_t count, In g, In free, double* scratch
 
 void choose_face(const Face& face, In x, In gradient, In lower, In upper) {
   parallel_each(face.n, workers_for(face.n), [=](size_t i) DOWNSLOPE_LAMBDA {
-    const double l1 = face.l1, at = x[i], low = lower[i], high = upper[i];
+    const double l1 = i < face.penalized ? face.l1 : 0, at = x[i], low = lower[i], high = upper[i];
     const double rising = gradient[i] + (at >= 0 ? l1 : -l1);
     const double falling = gradient[i] + (at > 0 ? l1 : -l1);
     const double slope = (at < high ? min(rising, 0.0) : 0) + (at > low ? max(falling, 0.0) : 0);
@@ -172,7 +172,7 @@ void advance(const Face& face, In x, double t, In direction, double* out) {
 double path_slope(const Face& face, In x, In gradient, In direction) {
   return total(face.n, [=](size_t i) DOWNSLOPE_LAMBDA {
     const double d = direction[i], low = face.floor[i], high = face.ceiling[i];
-    const double slope = gradient[i] + (low >= 0 ? face.l1 : -face.l1);
+    const double l1 = i < face.penalized ? face.l1 : 0, slope = gradient[i] + (low >= 0 ? l1 : -l1);
     return x[i] == (d < 0 ? low : high) ? 0 : slope * d;
   });
 }

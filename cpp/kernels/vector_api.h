@@ -9,7 +9,7 @@ namespace downslope {
 
 // A box within which f + l1·‖x‖₁ is smooth: the caller's bounds, cut down to one orthant.
 struct Face {
-  std::size_t n;
+  std::size_t n, penalized;  // `l1` applies to the first `penalized` entries.
   double l1;
   double *floor, *ceiling;
   double* slope;  // The subgradient of least norm at the point for which the face was chosen.

@@ -127,7 +127,7 @@ def lbfgs(
 
 class Face:
     def __init__(
-        self, x: _Array, gradient: _Array, lower: _Array, upper: _Array, l1: float, /
+        self, x: _Array, gradient: _Array, lower: _Array, upper: _Array, l1: float, exempt: int, /
     ) -> None: ...
     @property
     def slope(self) -> _Array: ...
@@ -135,3 +135,87 @@ class Face:
     def bend(self, reach: float, direction: _Array, /) -> None: ...
     def advance(self, t: float, direction: _Array, /) -> _Array: ...
     def path_slope(self, x: _Array, gradient: _Array, direction: _Array, /) -> float: ...
+
+class Defect(enum.Enum):
+    none = 0
+    row_starts = 1
+    column_index = 2
+    not_finite = 3
+    repeated_column = 4
+
+class Matrix:
+    def __init__(
+        self,
+        values: _Array,
+        indices: _Array | None,
+        starts: _Array | None,
+        rows: int,
+        columns: int,
+        /,
+    ) -> None: ...
+    @property
+    def defect(self) -> Defect: ...
+    @property
+    def squared_norms(self) -> _Array: ...
+    def moments(self, weights: _Array, shift: _Array, /) -> _Array: ...
+    def row_norms(self, mobility: _Array, means: _Array, /) -> _Array: ...
+
+class Link(enum.Enum):
+    predict = 0
+    loss = 1
+    hessian = 2
+    transpose = 3
+
+class DataTerm:
+    def __init__(
+        self, x: Matrix, loss: str, parameter: float, outputs: int, y: _Array, weights: _Array, /
+    ) -> None: ...
+    def run(
+        self,
+        link: Link,
+        model: _Array | None = None,
+        total: _Array | None = None,
+        rows: _Array | None = None,
+        slopes: _Array | None = None,
+        curvatures: _Array | None = None,
+        smoothing: float = 0.0,
+        anchors: _Array | None = None,
+        serial: bool = False,
+    ) -> float: ...
+    def conjugates(self, duals: _Array, /) -> float: ...
+    def ascend(
+        self,
+        rows: _Array,
+        duals: _Array,
+        model: _Array,
+        pull: _Array | None,
+        mobility: _Array,
+        intercept_mobility: float,
+        l1: float,
+        row_norms: _Array,
+        means: _Array | None,
+        centred: _Array,
+        margin: float,
+        /,
+    ) -> tuple[int, float, float]: ...
+    def descend(
+        self,
+        rows: _Array,
+        batch_size: int,
+        population: float,
+        rates: _Array,
+        average_weights: _Array,
+        group: Group,
+        clock: _Array,
+        l1: float,
+        l2: float,
+        fit_intercept: bool,
+        arrays: Sequence[_Array],
+        units: _Array,
+        means: _Array | None,
+        centred: _Array,
+        project: Region | Callable[[], None] | None,
+        /,
+    ) -> None: ...
+
+def shuffle(rows: _Array, seed: int, /) -> None: ...

@@ -107,10 +107,12 @@ class Solution(NamedTuple):
     curvature: float  # Its vᵀHv.
 
 
-def conjugate_gradients(product: Product, b: Array, tolerance: float, most: int) -> Solution:
+def conjugate_gradients(
+    product: Product, b: Array, tolerance: float, most: int, precondition: Product = lambda v: v
+) -> Solution:
     """Solve H·step = b until the residual is `tolerance`·‖b‖, or H shows that it is not convex."""
-    step, residual, v = np.zeros_like(b), b, b
-    squares = _core.dot(b, b)
+    step, residual, v = np.zeros_like(b), b, precondition(b)
+    squares = _core.dot(b, v)
     goal = tolerance * tolerance * squares
     for _ in range(most):
         if squares <= goal:
@@ -120,8 +122,9 @@ def conjugate_gradients(product: Product, b: Array, tolerance: float, most: int)
             return Solution(step, v if curvature < 0 else None, curvature)
         step = _core.combine(1, step, squares / curvature, v)
         residual = _core.combine(1, residual, -squares / curvature, image)
-        before, squares = squares, _core.dot(residual, residual)
-        v = _core.combine(1, residual, squares / before, v)
+        guess = precondition(residual)
+        before, squares = squares, _core.dot(residual, guess)
+        v = _core.combine(1, guess, squares / before, v)
     return Solution(step, None, 0.0)
 
 

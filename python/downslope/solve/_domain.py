@@ -14,6 +14,8 @@ from downslope.sets import Box, Simplex, _check_set, _is_built_in, _Projects
 class Domain:
     """Works on flat float64 vectors, which the set sees in the caller's shape."""
 
+    exempt = 0  # How many of the last entries are free of `l1`.
+
     def __init__(self, shape: tuple[int, ...], project: _Projects | None, l1: float) -> None:
         self.shape, self.project, self.l1 = shape, project, number("l1", l1, at_least=0)
         self.plain = project is None and self.l1 == 0
@@ -36,7 +38,7 @@ class Domain:
         )
 
     def penalty(self, x: Array) -> float:
-        return self.l1 * _core.l1_norm(x) if self.l1 else 0.0
+        return self.l1 * _core.l1_norm(x[: x.size - self.exempt]) if self.l1 else 0.0
 
     def nearest(self, x: Array) -> Array:
         if self.project is None:
@@ -55,7 +57,7 @@ class Domain:
     def face(self, x: Array, gradient: Array) -> _core.Face | None:
         if self.lower is None or self.upper is None or not self.separable:
             return None
-        return _core.Face(x, gradient, self.lower, self.upper, self.l1)
+        return _core.Face(x, gradient, self.lower, self.upper, self.l1, self.exempt)
 
     def gradient_mapping(self, x: Array, gradient: Array) -> Array:
         """What a short proximal step keeps of the gradient. It vanishes at a minimum alone."""

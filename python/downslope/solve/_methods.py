@@ -55,6 +55,7 @@ class Descent(Method):
         self._steps = 0
         self._reach: float | None = None  # A gradient step's length, from the last curvature.
         self._last_drop: float | None = None
+        self.last_length = 1.0
 
     def step(self, point: Point) -> Point | None:
         line = self.line(point)
@@ -93,7 +94,7 @@ class Descent(Method):
         new = line.point(length)
         if length == 0 or _core.distance(new.x, line.start.x) == 0:
             return None
-        self._last_drop = length * line.start_slope
+        self._last_drop, self.last_length = length * line.start_slope, length
         return new
 
     def escape(self, point: Point) -> Point | None:

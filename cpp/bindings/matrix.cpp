@@ -1,0 +1,132 @@
+#include "bindings/matrix.h"
+
+#include <pybind11/native_enum.h>
+
+#include <algorithm>
+
+#include "bindings/module.h"
+#include "kernels/loss_api.h"
+#include "runtime/threads.h"
+
+namespace downslope {
+namespace {
+
+std::int64_t* checked_indices(py::handle array, std::size_t limit) {
+  const std::size_t count = py::len(array);
+  auto* const indices = static_cast<std::int64_t*>(writable(array, Element::int64, count));
+  if (std::any_of(indices, indices + count, [=](std::size_t i) { return i >= limit; })) {
+    throw py::index_error("a kernel was given an index out of range");
+  }
+  return indices;
+}
+
+py::array moments(const BoundMatrix& bound, py::handle weights, py::handle shift) {
+  const Matrix& x = bound.matrix();
+  const int workers = bound.workers(x.rows, 3 * x.columns);
+  py::array_t<double> sums({std::size_t(workers), std::size_t{3}, x.columns});
+  const double *const shares = doubles(weights, x.rows), *const origin = doubles(shift, x.columns);
+  double* const out = sums.mutable_data();
+  const ReleaseGil release(x.stored);
+  std::fill_n(out, 3 * x.columns * workers, 0.0);
+  linear_kernels().moments(x, shares, origin, out, workers);
+  return std::move(sums);
+}
+
+py::array row_norms(const BoundMatrix& bound, py::handle mobility, py::handle means) {
+  const Matrix& x = bound.matrix();
+  py::array_t<double> norms(x.rows);
+  const double *const scales = doubles(mobility, x.columns), *const origin =
+                                                                 doubles(means, x.columns);
+  double* const out = norms.mutable_data();
+  const ReleaseGil release(x.stored);
+  linear_kernels().row_norms(x, scales, origin, out);
+  return std::move(norms);
+}
+
+}  // namespace
+
+BoundMatrix::BoundMatrix(py::array values, py::object indices, py::object starts, std::size_t rows,
+                         std::size_t columns)
+    : owners_(py::make_tuple(values, indices, starts)), squared_norms_(py::array_t<double>(rows)) {
+  Matrix& x = matrix_;
+  x.is_double = element_of(values) == Element::float64;
+  x.rows = rows;
+  x.columns = columns;
+  x.stored = values.size();
+  if (starts.is_none()) {
+    const py::ssize_t item = values.itemsize();
+    if (element_of(values) != real_element(x.is_double) || !is_aligned(values) ||
+        values.ndim() != 2 || std::size_t(values.shape(0)) != rows ||
+        std::size_t(values.shape(1)) != columns || (columns > 1 && values.strides(1) != item) ||
+        (rows > 1 && values.strides(0) % item != 0)) {
+      throw py::value_error("a kernel was given a matrix of the wrong shape, dtype or layout");
+    }
+    x.values = values.data();
+    x.row_stride = values.strides(0) / item;
+  } else {
+    x.wide_indices = element_of(starts) == Element::int64;
+    const Element index = x.wide_indices ? Element::int64 : Element::int32;
+    x.values = readable(values, real_element(x.is_double), x.stored);
+    x.indices = readable(indices, index, x.stored);
+    x.starts = readable(starts, index, rows + 1);
+  }
+  const int count = workers(rows, columns / 64);
+  std::vector<std::uint64_t> seen(x.starts ? count * (columns / 64 + 1) : 0);
+  double* const norms = writable_doubles(squared_norms_, rows);
+  const ReleaseGil release(x.stored);
+  defect_ = linear_kernels().survey(x, norms, seen.data(), count);
+}
+
+const Matrix& BoundMatrix::matrix() const {
+  if (defect_ != Defect::none) throw py::value_error("the matrix is malformed");
+  return matrix_;
+}
+
+Subset BoundMatrix::subset(py::handle rows) const {
+  if (rows.is_none()) return {nullptr, matrix_.rows};
+  return {checked_indices(rows, matrix_.rows), py::len(rows)};
+}
+
+Centre BoundMatrix::centre(py::handle means, py::handle columns) const {
+  if (py::len(columns) == 0) return {};
+  return {doubles(means, matrix_.columns), checked_indices(columns, matrix_.columns),
+          py::len(columns)};
+}
+
+int BoundMatrix::workers(std::size_t rows, std::size_t total) const {
+  const double work = (double(matrix_.stored) / std::max<double>(matrix_.rows, 1) + 8) * rows;
+  return int(std::clamp<double>(work / (total + 1), 1, workers_for(std::size_t(work / 8))));
+}
+
+BoundDataTerm::BoundDataTerm(py::object matrix, const std::string& loss, double parameter,
+                             std::size_t outputs, py::array y, py::array weights)
+    : owners_(py::make_tuple(matrix, y, weights)), x_(matrix.cast<const BoundMatrix*>()) {
+  const Matrix& x = x_->matrix();
+  const LossKernels& losses = loss_kernels();
+  const int index =
+      loss == "softmax" ? kSoftmax : find_by_name(losses.losses, losses.loss_count, loss);
+  data_ = {x, index, parameter, outputs, doubles(y, x.rows), doubles(weights, x.rows)};
+  const auto is_class = [=](double label) { return label >= 0 && label < double(outputs); };
+  if (outputs == 0 || (index == kSoftmax && !std::all_of(data_.y, data_.y + x.rows, is_class))) {
+    throw py::value_error("a class number is out of range");
+  }
+}
+
+void bind_matrix(py::module_& module) {
+  py::native_enum<Defect>(module, "Defect", "enum.Enum")
+      .value("none", Defect::none)
+      .value("row_starts", Defect::row_starts)
+      .value("column_index", Defect::column_index)
+      .value("not_finite", Defect::not_finite)
+      .value("repeated_column", Defect::repeated_column)
+      .finalize();
+
+  py::class_<BoundMatrix>(module, "Matrix")
+      .def(py::init<py::array, py::object, py::object, std::size_t, std::size_t>())
+      .def_property_readonly("defect", &BoundMatrix::defect)
+      .def_property_readonly("squared_norms", &BoundMatrix::squared_norms)
+      .def("moments", &moments)
+      .def("row_norms", &row_norms);
+}
+
+}  // namespace downslope

@@ -1,0 +1,50 @@
+// A checked data matrix, and the loss on it.
+#pragma once
+
+#include "bindings/arrays.h"
+#include "linear/linear_api.h"
+
+namespace downslope {
+
+class BoundMatrix {
+ public:
+  // `indices` and `starts` are None for dense values of shape (rows, columns).
+  BoundMatrix(py::array values, py::object indices, py::object starts, std::size_t rows,
+              std::size_t columns);
+
+  Defect defect() const { return defect_; }
+  const py::array& squared_norms() const { return squared_norms_; }
+  const Matrix& matrix() const;  // Raises unless it is free of defects.
+
+  Subset subset(py::handle rows) const;  // None is all rows.
+  Centre centre(py::handle means, py::handle columns) const;
+  // How many workers pay for `rows` rows, if each has to add up `total` numbers of its own.
+  int workers(std::size_t rows, std::size_t total) const;
+
+ private:
+  py::tuple owners_;
+  py::array squared_norms_;
+  Matrix matrix_{};
+  Defect defect_;
+};
+
+class BoundDataTerm {
+ public:
+  BoundDataTerm(py::object matrix, const std::string& loss, double parameter, std::size_t outputs,
+                py::array y, py::array weights);
+
+  const BoundMatrix& x() const { return *x_; }
+  const DataTerm& data() const { return data_; }
+  std::size_t model_size() const { return data_.outputs * (data_.x.columns + 1); }
+  std::size_t slope_count() const { return data_.outputs * data_.x.rows; }
+  std::size_t scratch_size(int workers, bool totals) const {
+    return workers * kTileRows * data_.outputs + (totals ? (workers - 1) * model_size() : 0);
+  }
+
+ private:
+  py::tuple owners_;
+  const BoundMatrix* x_;
+  DataTerm data_;
+};
+
+}  // namespace downslope

@@ -1,0 +1,155 @@
+// The two products of a tile of rows: with the model, and of its transpose with factors.
+//
+// Scores and factors are laid out as (rows, outputs). Dense rows go through blocks of rows and
+// outputs that stay in registers, so that many classes cost arithmetic rather than loads.
+#pragma once
+
+#include "linear/rows.h"
+
+namespace downslope::DOWNSLOPE_ISA {
+
+#if defined(__AVX512F__)
+constexpr size_t kLanes = 8, kBlockRows = 4;
+#elif defined(__AVX2__)
+constexpr size_t kLanes = 4, kBlockRows = 2;
+#else
+constexpr size_t kLanes = 2, kBlockRows = 2;
+#endif
+constexpr size_t kBlockOutputs = 5;
+
+typedef double Lanes __attribute__((vector_size(kLanes * sizeof(double))));
+
+template <class T>
+DOWNSLOPE_INLINE Lanes load_lanes(const T* x) {
+  Lanes lanes;
+  each(Fixed<kLanes>{}, [&](size_t i) DOWNSLOPE_LAMBDA { lanes[i] = x[i]; });
+  return lanes;
+}
+
+// Calls body(i) for each i < N, with i a constant.
+template <size_t N, class Body>
+DOWNSLOPE_INLINE void unrolled(Body body) {
+  if constexpr (N > 0) {
+    unrolled<N - 1>(body);
+    body(Fixed<N - 1>{});
+  }
+}
+
+// Calls body(first, Fixed<width>) on blocks of [0, n), each as wide as it can be.
+template <size_t Width, class Body>
+DOWNSLOPE_INLINE void in_blocks(size_t n, Body body, size_t first = 0) {
+  for (; n - first >= Width; first += Width) body(first, Fixed<Width>{});
+  if constexpr (Width > 1) in_blocks<Width - 1>(n, body, first);
+}
+
+template <size_t R, size_t K, class T>
+void score_block(Fixed<R>, Fixed<K>, const Row<T, void>* rows, const double* w, size_t outputs,
+                 double* scores) {
+  const size_t n = rows[0].n, whole = n / kLanes * kLanes;
+  Lanes sums[R][K] = {};
+  for (size_t j = 0; j < whole; j += kLanes) {
+    Lanes x[R];
+    unrolled<R>([&](size_t r) DOWNSLOPE_LAMBDA { x[r] = load_lanes(rows[r].values + j); });
+    unrolled<K>([&](size_t k) DOWNSLOPE_LAMBDA {
+      const Lanes weights = load_lanes(w + k * n + j);
+      unrolled<R>([&](size_t r) DOWNSLOPE_LAMBDA { sums[r][k] += x[r] * weights; });
+    });
+  }
+  unrolled<R * K>([&](size_t at) DOWNSLOPE_LAMBDA {
+    const size_t r = at / K, k = at % K;
+    const Lanes lanes = sums[r][k];
+    double total = 0;
+    for (size_t i = 0; i < kLanes; ++i) total += lanes[i];
+    scores[r * outputs + k] += total;
+  });
+  for (size_t j = whole; j < n; ++j) {
+    for (size_t r = 0; r < R; ++r) {
+      for (size_t k = 0; k < K; ++k) scores[r * outputs + k] += rows[r].values[j] * w[k * n + j];
+    }
+  }
+}
+
+// `coming` holds as many rows, which are prefetched on the way.
+template <size_t K, class T>
+void add_block(Fixed<K>, const Row<T, void>* rows, const Row<T, void>* coming, size_t count,
+               const double* factors, size_t outputs, double* total) {
+  constexpr size_t kWidth = 2;
+  const size_t n = rows[0].n, whole = n / (kWidth * kLanes) * (kWidth * kLanes);
+  for (size_t j = 0; j < whole; j += kWidth * kLanes) {
+    Lanes sums[K * kWidth];
+    const auto target = [=](size_t at) DOWNSLOPE_LAMBDA {
+      return total + at / kWidth * n + j + at % kWidth * kLanes;
+    };
+    unrolled<K * kWidth>([&](size_t at) DOWNSLOPE_LAMBDA { sums[at] = load_lanes(target(at)); });
+    for (size_t r = 0; r < count; ++r) {
+      __builtin_prefetch(coming[r].values + j, 0, 2);
+      unrolled<K * kWidth>([&](size_t at) DOWNSLOPE_LAMBDA {
+        const Lanes x = load_lanes(rows[r].values + j + at % kWidth * kLanes);
+        sums[at] += factors[r * outputs + at / kWidth] * x;
+      });
+    }
+    unrolled<K * kWidth>([&](size_t at) DOWNSLOPE_LAMBDA {
+      const Lanes lanes = sums[at];
+      __builtin_memcpy(target(at), &lanes, sizeof(Lanes));
+    });
+  }
+  for (size_t j = whole; j < n; ++j) {
+    for (size_t r = 0; r < count; ++r) {
+      for (size_t k = 0; k < K; ++k)
+        total[k * n + j] += factors[r * outputs + k] * rows[r].values[j];
+    }
+  }
+}
+
+// scores += rows · w.
+template <class T, class Index>
+void add_scores(const Row<T, Index>* rows, size_t count, const double* w, size_t outputs,
+                double* scores) {
+  if constexpr (Row<T, Index>::kDense) {
+    in_blocks<kBlockOutputs>(outputs, [=](size_t k, auto width) {
+      const double* const own = w + k * rows[0].n;
+      size_t r = 0;
+      for (; count - r >= kBlockRows; r += kBlockRows) {
+        score_block(Fixed<kBlockRows>{}, width, rows + r, own, outputs, scores + r * outputs + k);
+      }
+      for (; r < count; ++r) {
+        score_block(Fixed<1>{}, width, rows + r, own, outputs, scores + r * outputs + k);
+      }
+    });
+  } else {
+    for (size_t r = 0; r < count; ++r, scores += outputs) {
+      if (outputs == 1) {
+        *scores += rows[r].total([=](size_t j, double x) DOWNSLOPE_LAMBDA { return x * w[j]; });
+        continue;
+      }
+      rows[r].each_entry([=](size_t j, double x) DOWNSLOPE_LAMBDA {
+        each(outputs, [=](size_t k) DOWNSLOPE_LAMBDA { scores[k] += x * w[j * outputs + k]; });
+      });
+    }
+  }
+}
+
+// total += rowsᵀ · factors.
+template <class T, class Index>
+void add_rows(const Row<T, Index>* rows, const Row<T, Index>* coming, size_t count,
+              const double* factors, size_t outputs, double* total) {
+  if constexpr (Row<T, Index>::kDense) {
+    in_blocks<kBlockOutputs>(outputs, [=](size_t k, auto width) {
+      add_block(width, rows, coming, count, factors + k, outputs, total + k * rows[0].n);
+    });
+  } else {
+    for (size_t r = 0; r < count; ++r, factors += outputs) {
+      coming[r].prefetch();
+      if (outputs > 1) {
+        rows[r].each_entry([=](size_t j, double x) DOWNSLOPE_LAMBDA {
+          each(outputs,
+               [=](size_t k) DOWNSLOPE_LAMBDA { total[j * outputs + k] += x * factors[k]; });
+        });
+      } else if (const double factor = *factors; factor != 0) {
+        rows[r].each_entry([=](size_t j, double x) DOWNSLOPE_LAMBDA { total[j] += factor * x; });
+      }
+    }
+  }
+}
+
+}  // namespace downslope::DOWNSLOPE_ISA

@@ -1,0 +1,106 @@
+"""Approximate inverses of the Hessian, one block for each output.
+
+A block works on features that are centred by their curvature-weighted means, which frees them from
+the intercept. With few features it is the Cholesky factor of their covariance over a sample of the
+rows, and so undoes correlation as well as scale. Otherwise it is a diagonal.
+"""
+
+import numpy as np
+from scipy.linalg import LinAlgError, cho_factor, cho_solve
+
+from downslope._checks import Array
+from downslope.linear._task import Task
+
+_CHUNK = 1024  # Rows that are copied at a time.
+
+
+def affords_covariances(task: Task) -> bool:
+    """Whether the blocks are small, in themselves or beside the data."""
+    columns, stored = task.data.columns, task.total(float(task.data.stored))
+    entries = task.outputs * columns**2
+    return bool((columns <= 512 and entries <= 2**20) or (columns <= 2048 and entries <= stored / 4))
+
+
+def sample_rows(masses: Array, count: float, rng: np.random.Generator) -> tuple[Array, Array]:
+    """About `count` rows, drawn in proportion to their mass, with weights that keep sums unbiased."""
+    rows = np.flatnonzero(masses)
+    if len(rows) <= count:
+        return rows, masses[rows]
+    masses = masses[rows]
+    chances = np.minimum(masses * (count / masses.sum()), 1)
+    drawn = np.diff(np.floor(np.cumsum(chances) + rng.random()), prepend=0) > 0
+    return rows[drawn], masses[drawn] / chances[drawn]
+
+
+class Block:
+    """The block for an output whose rows have these masses: weight times curvature."""
+
+    def __init__(self, task: Task, masses: Array, full: bool, rng: np.random.Generator) -> None:
+        self._task, self._mass = task, float(task.total(masses.sum()))
+        self._mean = task.columns.mean if task.fit_intercept else np.zeros(task.data.columns)
+        self._covariance: Array | None = None
+        self._factor: tuple[Array, bool] | None = None
+        self._free: Array | slice = slice(None)
+        self._noise = 0.0
+        if full:
+            self._measure(masses, rng)
+
+    def _measure(self, masses: Array, rng: np.random.Generator) -> None:
+        task, columns = self._task, self._task.data.columns
+        rows, weights = sample_rows(masses, max(2 * columns, 2000), rng)
+        sampled = task.total(float(len(rows) < np.count_nonzero(masses))) > 0
+        # A sample is rough anyway, so single precision serves it.
+        dtype = np.float32 if sampled and columns > 64 else np.float64
+        units = np.sqrt(np.where(task.spread > 0, task.spread, 1))
+        sums, squares = np.zeros(columns), np.zeros((columns, columns), dtype)
+        for first in range(0, len(rows), _CHUNK):
+            roots = np.sqrt(weights[first : first + _CHUNK] / self._mass).astype(dtype)
+            chunk = task.data.dense_rows(rows[first : first + _CHUNK])
+            chunk = chunk - self._mean if task.fit_intercept else chunk
+            chunk = np.divide(chunk, units, dtype=chunk.dtype if dtype is np.float32 else dtype)
+            chunk = chunk.astype(dtype, copy=False)
+            chunk *= roots[:, None]
+            sums += np.einsum("i,ij->j", roots, chunk)
+            squares += chunk.T @ chunk
+        covariance = task.total(squares) * np.outer(units, units * self._mass)
+        if task.fit_intercept:
+            offset = task.total(sums) * units
+            covariance -= np.outer(offset, offset * self._mass)
+            self._mean = self._mean + offset
+        self._covariance = covariance
+        self._noise = 1e-2 * columns / max(2 * columns, 2000) if sampled else 1e-13
+
+    def prepare(self, damping: float, free: Array | None) -> None:
+        """Get ready to solve with `damping` times each feature's spread added, on the free ones."""
+        task = self._task
+        self._intercept = self._mass + damping
+        self._free = slice(None) if free is None else np.flatnonzero(free)
+        spread = task.spread[self._free]
+        if self._covariance is None:
+            # The plain diagonal overrates frequent features, which are correlated with each other.
+            share = 0.01 if task.data.is_sparse and task.l2 else 1
+            self._diagonal = spread * (share * self._mass + damping) + task.l2
+            self._diagonal[self._diagonal == 0] = 1
+            return
+        noise = self._noise
+        while True:
+            extra = spread * (noise * self._mass + damping) + task.l2
+            matrix = self._covariance[self._free][:, self._free].copy()
+            matrix.flat[:: len(extra) + 1] += np.where(extra > 0, extra, 1)
+            try:
+                self._factor = cho_factor(matrix.T, True, True, False) if len(extra) else None
+                return
+            except LinAlgError:
+                if (noise := max(100 * noise, 1e-10)) > 1e6:
+                    raise
+
+    def solve(self, w: Array, b: float, out: Array) -> float:
+        """Write the coefficients' part into `out`, and return the intercept's."""
+        right = (w - b * self._mean if b else w)[self._free]
+        if self._covariance is None:
+            out[self._free] = right / self._diagonal
+        elif self._factor is not None:
+            out[self._free] = cho_solve(self._factor, right, check_finite=False)
+        if not self._task.fit_intercept:
+            return 0.0
+        return b / self._intercept - float(np.einsum("j,j", self._mean, out))
