@@ -7,10 +7,10 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from bench import kernels, report, solvers, steps
+from bench import kernels, linear, report, solvers, steps
 from bench.harness import Missing, measure
 
-WORKLOADS = [*steps.WORKLOADS, *kernels.WORKLOADS, *solvers.WORKLOADS]
+WORKLOADS = [*steps.WORKLOADS, *kernels.WORKLOADS, *solvers.WORKLOADS, *linear.WORKLOADS]
 
 
 def main():
@@ -40,7 +40,7 @@ def main():
         progress.set_description(workload.name)
         try:
             results.append(measure(workload, rounds, seconds))
-        except Missing as error:
+        except (ImportError, Missing) as error:
             tqdm.write(f"{workload.name} was not run: {error}")
             continue
         tqdm.write("\n".join(report.rows(results[-1])))
@@ -52,6 +52,8 @@ def main():
 
     if plotted := [result for result in results if result.get("size")]:
         report.plot_throughput(plotted, arguments.out / "throughput.png")
+    if plotted := [result for result in results if result.get("curves")]:
+        report.plot_curves(plotted, arguments.out / "linear.png")
     print(f"\n{report.table(results)}\nWritten to {arguments.out}")
 
 

@@ -10,11 +10,16 @@ import numpy as np
 
 OURS = "downslope"
 FLOOR = "floor"
+LONGEST = 10  # Seconds of rounds, after which a contender gets no more.
 PAUSE = 0.15  # Seconds, for the previous contender's idle threads to stop spinning.
 
 
 class Missing(Exception):
-    """A peer or a data set is not available here."""
+    """A peer or a data set is not available here, or a peer fell short along this `curve`."""
+
+    def __init__(self, reason, curve=()):
+        super().__init__(reason)
+        self.curve = curve
 
 
 @dataclass
@@ -24,6 +29,7 @@ class Contender:
     wait: Callable[[], object] = lambda: None  # Finishes asynchronous work.
     self_timed: bool = False  # `run` returns the seconds that count.
     facts: dict = field(default_factory=dict)  # Reported beside the time.
+    curve: list = field(default_factory=list)  # Pairs of seconds and excess objective.
 
 
 @dataclass
@@ -59,12 +65,13 @@ def measure(workload, rounds, seconds):
     """Check that the contenders agree, then time them in turn, `rounds` times."""
     if isinstance(workload, Table):
         return {"name": workload.name, "rows": [[*map(str, row)] for row in workload.rows()]}
-    contenders, missing = {}, {}
+    contenders, missing, curves = {}, {}, {}
     for name, build in workload.contenders().items():
         try:
             contenders[name] = build()
+            curves[name] = contenders[name].curve
         except (ImportError, Missing) as error:
-            missing[name] = str(error)
+            missing[name], curves[name] = str(error), getattr(error, "curve", ())
     if workload.tolerance is not None:
         check_agreement(workload, contenders)
 
@@ -78,6 +85,8 @@ def measure(workload, rounds, seconds):
         calls[name] = math.ceil(calls[name] * seconds / elapsed)
     for _ in range(min(rounds, workload.most_rounds or rounds)):
         for name, contender in contenders.items():
+            if sum(samples[name]) > LONGEST and len(samples[name]) >= 2:
+                continue
             time.sleep(PAUSE)
             if calls[name] > 1:
                 time_calls(contender, math.ceil(calls[name] / 4))  # Warms caches and threads.
@@ -91,6 +100,7 @@ def measure(workload, rounds, seconds):
         "samples": samples,
         "facts": {name: contender.facts for name, contender in contenders.items()},
         "missing": missing,
+        "curves": {name: curve for name, curve in curves.items() if curve},
         "bars": [judge(bar, medians) for bar in workload.bars or [Bar(0)]],
     }
 

@@ -65,8 +65,8 @@ def table(results):
         for name, facts in result["facts"].items():
             if listed := ", ".join(f"{fact} {value}" for fact, value in facts.items()):
                 lines.append(f"\n{result['name']}, {name}: {timing(result, name)}, {listed}")
-    missing = {name: why for result in timed for name, why in result["missing"].items()}
-    lines += [f"\nMissing: {name} ({why})" for name, why in missing.items()]
+    missing = [(name, why) for result in timed for name, why in result["missing"].items()]
+    lines += [f"\nNot timed: {name} ({why})" for name, why in dict.fromkeys(missing)]
     for result in results:
         if "rows" in result:
             lines += [f"\n{result['name']}\n", *rows(result)]
@@ -97,4 +97,24 @@ def plot_throughput(results, path):
     axes.set_title(f"One Adam step, float32, {config()['threads']} threads")
     axes.grid(alpha=0.3)
     axes.legend()
+    figure.savefig(path)
+
+
+def plot_curves(results, path):
+    figure = new_figure(figsize=(11, 3.3 * -(-(len(results) + 1) // 3)))
+    names = list(dict.fromkeys(name for result in results for name in result["curves"]))
+    *panels, legend = figure.subplots(-(-(len(results) + 1) // 3), 3).flat
+    lines = {}
+    for axes, result in zip(panels, results, strict=False):
+        for name, curve in result["curves"].items():
+            seconds, excess = zip(*curve, strict=True)
+            style = {"color": f"C{names.index(name)}", "linewidth": 2.5 if name == OURS else 1}
+            (lines[name],) = axes.loglog(seconds, [max(e, 1e-4) for e in excess], ".-", **style)
+        axes.axhline(0.01, color="gray", linestyle="--")
+        axes.set(title=result["name"], xlabel="seconds in fit", ylabel="objective / optimum - 1")
+        axes.set_ylim(top=min(axes.get_ylim()[1], 10))
+        axes.tick_params(which="minor", labelbottom=False, labelleft=False)
+    for axes in (*panels[len(results) :], legend):
+        axes.axis("off")
+    legend.legend(lines.values(), lines, loc="center")
     figure.savefig(path)

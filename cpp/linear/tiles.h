@@ -4,6 +4,8 @@
 // outputs that stay in registers, so that many classes cost arithmetic rather than loads.
 #pragma once
 
+#include <utility>
+
 #include "linear/rows.h"
 
 namespace downslope::DOWNSLOPE_ISA {
@@ -21,9 +23,10 @@ typedef double Lanes __attribute__((vector_size(kLanes * sizeof(double))));
 
 template <class T>
 DOWNSLOPE_INLINE Lanes load_lanes(const T* x) {
-  Lanes lanes;
-  each(Fixed<kLanes>{}, [&](size_t i) DOWNSLOPE_LAMBDA { lanes[i] = x[i]; });
-  return lanes;
+  // GCC splits __builtin_convertvector in halves, but makes one instruction of this.
+  return [=]<size_t... I>(std::index_sequence<I...>) DOWNSLOPE_LAMBDA {
+    return Lanes{double(x[I])...};
+  }(std::make_index_sequence<kLanes>{});
 }
 
 // Calls body(i) for each i < N, with i a constant.

@@ -43,7 +43,8 @@ class Dual:
 
         self.duals: Array = np.zeros(task.data.rows * task.outputs)
         # The iterate and the proximal centre, with the intercepts of the centred features.
-        self._centre = self._shifted(self.model, 1)
+        self._has_centre = task.fit_intercept or self._proximal is not None
+        self._centre = self._shifted(self.model, 1) if self._has_centre else self.model
         self._pull: Array | None = None
         sums = np.zeros(task.size)
         if start is not None and (duals is not None or task.loss.curvature < math.inf):
@@ -55,7 +56,8 @@ class Dual:
             coefficients, intercepts = task.data.unpack(sums)
             coefficients -= np.outer(intercepts, task.centre[0])
         self._iterate = sums
-        self._follow(self._centre, first=True)
+        if start is not None or self._has_centre or not self._is_plain:
+            self._follow(self._centre, first=True)
         self._rounds_at_centre = 0
 
     def _choose_metric(self) -> None:
@@ -129,14 +131,15 @@ class Dual:
         """An epoch, and then about as much work again on the rows that are still moving."""
         task, everyone = self._task, len(self._rows)
         rows, gain = self._sweep(self._rows)
-        budget, last_gain = 2 * everyone, gain
-        while 0 < len(rows) < min(budget, 0.9 * everyone) and last_gain > 1e-4 * gain:
+        budget, last_gain = everyone, gain
+        while 0 < len(rows) < 0.9 * everyone and budget > 0 and last_gain > 1e-4 * gain:
             budget -= max(len(rows), 16)
             rows, last_gain = self._sweep(rows)
 
-        model, before = self._shifted(self._iterate, -1), self.objective
+        before, model = self.objective, self._iterate
+        model = self._shifted(model, -1) if len(self._centred) else model
         if (objective := task.objective(model)) < self.objective:
-            self.model, self.objective = model, objective
+            self.model[...], self.objective = model, objective
         allowed = task.allowance(self.objective, self._tol)
         drift = self._recentre(last_gain)
         if self._is_plain and not task.fit_intercept:  # The iterate is the sum of the rows.
@@ -153,7 +156,7 @@ class Dual:
     def _recentre(self, gain: float) -> float:
         """Move the centre to the iterate, once steps gain less than that. Returns its term."""
         task = self._task
-        if self._proximal is None and not task.fit_intercept:
+        if not self._has_centre:
             return 0.0
         move = _core.combine(1, self._iterate, -1, self._centre)
         w, b = task.data.unpack(move)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,6 +13,7 @@ from downslope.linear._minibatch import RULES, Minibatch, Plan
 from downslope.linear._newton import Newton
 from downslope.linear._preconditioner import affords_covariances
 from downslope.linear._task import Solver, Task
+from downslope.linear._threads import in_threads
 from downslope.sets import Box
 from downslope.solve._monitor import Monitor
 from downslope.solve._watch import progress_bar
@@ -56,15 +56,7 @@ class OneAgainstTheRest:
 
     def advance(self) -> None:
         running = [part for part in self._parts if not part.done]
-        if self._threads == 1:
-            for part in running:
-                part.advance()
-        else:
-            pool = ThreadPoolExecutor(self._threads)
-            try:
-                list(pool.map(lambda part: part.advance(), running))
-            finally:
-                pool.shutdown(cancel_futures=True)
+        in_threads(lambda part: part.advance(), running, self._threads)
         self._gather()
 
     def _gather(self) -> None:

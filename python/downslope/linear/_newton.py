@@ -15,6 +15,7 @@ from downslope.line_search import Wolfe
 from downslope.linear._certificate import has_certificate, lower_bound
 from downslope.linear._preconditioner import Block, affords_covariances
 from downslope.linear._task import Task
+from downslope.linear._threads import in_threads, serial_blas
 from downslope.solve._directions import Direction, conjugate_gradients
 from downslope.solve._domain import Domain
 from downslope.solve._methods import Descent
@@ -63,6 +64,7 @@ class _Direction(Direction):
     def __init__(self, problem: _Smooth, seed: int) -> None:
         self._problem, self._rng = problem, np.random.default_rng(seed)
         self._full = affords_covariances(problem.task)
+        self._spread = problem.task.spread
         self._blocks: list[Block] = []
         self._products = 0  # Since the blocks were measured.
         self.damping, self.decrement = 1e-8, math.inf
@@ -81,14 +83,19 @@ class _Direction(Direction):
         # Measuring costs about as much as this many products, so do it when they have been spent.
         cost = task.outputs * data.columns**2 * 100 / task.total(float(data.stored) + 1)
         stale = not self._blocks or not self._full or self._products >= cost or cost > 1e3
-        if stale:
-            masses = (self._masses(point, k) for k in range(task.outputs))
-            self._blocks = [Block(task, mass, self._full, self._rng) for mass in masses]
-            self._products = 0
-        frees = [None] * task.outputs if free is None else data.unpack(free)[0]
+        offset = self._rng.random()
+
+        def prepare(k: int) -> Block:
+            block = Block(task, self._masses(point, k), self._full, offset) if stale else self._blocks[k]
+            block.prepare(damping, None if free is None else data.unpack(free)[0][k])
+            return block
+
         if stale or free is not None:
-            for block, own in zip(self._blocks, frees, strict=True):
-                block.prepare(damping, own)
+            threaded = self._full and data.columns > 128 and not task.is_distributed
+            with serial_blas():
+                threads = _core.thread_count() if threaded else 1
+                self._blocks = in_threads(prepare, range(task.outputs), threads)
+            self._products *= not stale
         rows = None if point.curvatures is None else np.flatnonzero(self._masses(point, 0))
         mean = task.columns.mean if task.fit_intercept else None
         # Adding one vector to every class changes no probability, and the optimum has none of it.
@@ -100,7 +107,7 @@ class _Direction(Direction):
             task.term.run(_core.Link.hessian, v, sums, rows, point.slopes, point.curvatures)
             image = problem.with_penalty(task.total(sums), v)
             (w, b), (image_w, image_b) = data.unpack(v), data.unpack(image)
-            image_w += w * (damping * task.spread)
+            image_w += w * (damping * self._spread)
             if mean is not None:
                 level = damping * (b + np.einsum("kj,j->k", w, mean))
                 image_w += np.outer(level, mean)

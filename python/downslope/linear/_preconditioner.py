@@ -6,7 +6,7 @@ rows, and so undoes correlation as well as scale. Otherwise it is a diagonal.
 """
 
 import numpy as np
-from scipy.linalg import LinAlgError, cho_factor, cho_solve
+from scipy.linalg import LinAlgError, cho_factor, get_blas_funcs
 
 from downslope._checks import Array
 from downslope.linear._task import Task
@@ -21,53 +21,53 @@ def affords_covariances(task: Task) -> bool:
     return bool((columns <= 512 and entries <= 2**20) or (columns <= 2048 and entries <= stored / 4))
 
 
-def sample_rows(masses: Array, count: float, rng: np.random.Generator) -> tuple[Array, Array]:
+def sample_rows(masses: Array, count: float, offset: float) -> tuple[Array, Array]:
     """About `count` rows, drawn in proportion to their mass, with weights that keep sums unbiased."""
     rows = np.flatnonzero(masses)
     if len(rows) <= count:
         return rows, masses[rows]
     masses = masses[rows]
     chances = np.minimum(masses * (count / masses.sum()), 1)
-    drawn = np.diff(np.floor(np.cumsum(chances) + rng.random()), prepend=0) > 0
+    drawn = np.diff(np.floor(np.cumsum(chances) + offset), prepend=0) > 0
     return rows[drawn], masses[drawn] / chances[drawn]
 
 
 class Block:
     """The block for an output whose rows have these masses: weight times curvature."""
 
-    def __init__(self, task: Task, masses: Array, full: bool, rng: np.random.Generator) -> None:
+    def __init__(self, task: Task, masses: Array, full: bool, offset: float) -> None:
         self._task, self._mass = task, float(task.total(masses.sum()))
         self._mean = task.columns.mean if task.fit_intercept else np.zeros(task.data.columns)
         self._covariance: Array | None = None
-        self._factor: tuple[Array, bool] | None = None
         self._free: Array | slice = slice(None)
         self._noise = 0.0
         if full:
-            self._measure(masses, rng)
+            self._measure(masses, offset)
 
-    def _measure(self, masses: Array, rng: np.random.Generator) -> None:
+    def _measure(self, masses: Array, offset: float) -> None:
         task, columns = self._task, self._task.data.columns
-        rows, weights = sample_rows(masses, max(2 * columns, 2000), rng)
+        rows, weights = sample_rows(masses, max(2 * columns, 2000), offset)
         sampled = task.total(float(len(rows) < np.count_nonzero(masses))) > 0
         # A sample is rough anyway, so single precision serves it.
         dtype = np.float32 if sampled and columns > 64 else np.float64
         units = np.sqrt(np.where(task.spread > 0, task.spread, 1))
+        origin = self._mean.astype(task.data.X.dtype)
         sums, squares = np.zeros(columns), np.zeros((columns, columns), dtype)
         for first in range(0, len(rows), _CHUNK):
             roots = np.sqrt(weights[first : first + _CHUNK] / self._mass).astype(dtype)
             chunk = task.data.dense_rows(rows[first : first + _CHUNK])
-            chunk = chunk - self._mean if task.fit_intercept else chunk
-            chunk = np.divide(chunk, units, dtype=chunk.dtype if dtype is np.float32 else dtype)
+            chunk = chunk if dtype is np.float32 else chunk.astype(dtype, copy=False)
+            chunk -= origin
+            chunk /= units.astype(chunk.dtype)
             chunk = chunk.astype(dtype, copy=False)
             chunk *= roots[:, None]
             sums += np.einsum("i,ij->j", roots, chunk)
             squares += chunk.T @ chunk
-        covariance = task.total(squares) * np.outer(units, units * self._mass)
+        self._covariance, self._units = task.total(squares), units
         if task.fit_intercept:
-            offset = task.total(sums) * units
-            covariance -= np.outer(offset, offset * self._mass)
-            self._mean = self._mean + offset
-        self._covariance = covariance
+            mean = task.total(sums).astype(dtype)
+            self._covariance -= np.outer(mean, mean)
+            self._mean = origin + mean * units
         self._noise = 1e-2 * columns / max(2 * columns, 2000) if sampled else 1e-13
 
     def prepare(self, damping: float, free: Array | None) -> None:
@@ -82,13 +82,21 @@ class Block:
             self._diagonal = spread * (share * self._mass + damping) + task.l2
             self._diagonal[self._diagonal == 0] = 1
             return
-        noise = self._noise
-        while True:
-            extra = spread * (noise * self._mass + damping) + task.l2
-            matrix = self._covariance[self._free][:, self._free].copy()
-            matrix.flat[:: len(extra) + 1] += np.where(extra > 0, extra, 1)
+        covariance, units, noise = self._covariance, self._units[self._free], self._noise
+        if free is not None:
+            covariance = covariance[self._free][:, self._free]
+        while len(units):
+            # In units that give the matrix a diagonal of ones, which single precision can hold.
+            extra = (spread * (noise * self._mass + damping) + task.l2) / units**2
+            diagonal = self._mass * np.maximum(covariance.diagonal(), 0.0, dtype=float) + extra
+            diagonal[diagonal == 0] = 1
+            scales = np.sqrt(self._mass / diagonal).astype(covariance.dtype)
+            matrix = covariance * scales
+            matrix *= scales[:, None]
+            np.fill_diagonal(matrix, 1)
             try:
-                self._factor = cho_factor(matrix.T, True, True, False) if len(extra) else None
+                self._factor = cho_factor(matrix.T, True, True, False)[0]
+                self._diagonal = units * np.sqrt(diagonal)
                 return
             except LinAlgError:
                 if (noise := max(100 * noise, 1e-10)) > 1e6:
@@ -99,8 +107,12 @@ class Block:
         right = (w - b * self._mean if b else w)[self._free]
         if self._covariance is None:
             out[self._free] = right / self._diagonal
-        elif self._factor is not None:
-            out[self._free] = cho_solve(self._factor, right, check_finite=False)
+        elif right.any():
+            right = right / self._diagonal
+            size = np.abs(right).max()
+            (solve,) = get_blas_funcs(["trsv"], [self._factor])
+            half = solve(self._factor, right / size, lower=True)
+            out[self._free] = solve(self._factor, half, lower=True, trans=1) * (size / self._diagonal)
         if not self._task.fit_intercept:
             return 0.0
         return b / self._intercept - float(np.einsum("j,j", self._mean, out))
