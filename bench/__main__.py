@@ -7,10 +7,12 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from bench import kernels, linear, report, solvers, steps
+from bench import kernels, linear, ranks, report, solvers, steps, training
 from bench.harness import Missing, measure
 
-WORKLOADS = [*steps.WORKLOADS, *kernels.WORKLOADS, *solvers.WORKLOADS, *linear.WORKLOADS]
+WORKLOADS = [
+    w for part in (steps, kernels, solvers, linear, training, ranks) for w in part.WORKLOADS
+]
 
 
 def main():

@@ -40,7 +40,9 @@ def glosses():
         for line in path.read_text(encoding="utf-8").splitlines()
         if not line.startswith(" ")
     ]
-    return [line.partition("|")[2] for line in lines], np.array([int(line.split()[1]) for line in lines])
+    return [line.partition("|")[2] for line in lines], np.array(
+        [int(line.split()[1]) for line in lines]
+    )
 
 
 @functools.cache

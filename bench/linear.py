@@ -17,7 +17,7 @@ from bench import datasets
 from bench.harness import OURS, Bar, Contender, Missing, Table, Workload
 from bench.report import duration
 
-PATIENCE = 2.5  # A contender is dropped once it has taken this many times as long as the best peer.
+PATIENCE = 1.25  # A contender is dropped if it falls short after this many times the best time.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Task:
     data: Callable
     loss: str
     alpha: float
-    optimum: float  # Certified by our duality gap at tol=1e-6.
+    optimum: float  # To five digits, as the duality gap certifies.
     leader: str  # The peer to try first. It sets the patience for the others.
 
     def objective(self, model):
@@ -62,7 +62,9 @@ class Task:
 
         found = {OURS: partial(ds.linear.LinearClassifier, self.loss, alpha=self.alpha, **shared)}
         if self.loss == "log_loss":
-            found |= {name: partial(logistic, solver=name) for name in ("newton-cg", "lbfgs", "saga")}
+            found |= {
+                name: partial(logistic, solver=name) for name in ("newton-cg", "lbfgs", "saga")
+            }
         if len(np.unique(y)) > 2:  # The others would set each class against the rest.
             return found
         found |= {"SGDClassifier": sgd, "averaged SGD": partial(sgd, average=True), "Snap ML": snap}
@@ -83,7 +85,10 @@ class Task:
 
 
 TASKS = {
-    "wordnet-logistic": (Task(datasets.wordnet_nouns, "log_loss", 1e-5, 0.30162, "SGDClassifier"), 2),
+    "wordnet-logistic": (
+        Task(datasets.wordnet_nouns, "log_loss", 1e-5, 0.30162, "SGDClassifier"),
+        2,
+    ),
     "wordnet-hinge": (Task(datasets.wordnet_nouns, "hinge", 1e-5, 0.18360, "LIBLINEAR dual"), 2),
     "fashion-logistic": (Task(datasets.fashion_tops, "log_loss", 1e-4, 0.11180, "Snap ML"), 2),
     "fashion-hinge": (Task(datasets.fashion_tops, "hinge", 1e-4, 0.10162, "Snap ML"), 3),
@@ -105,9 +110,11 @@ def race(task):
 
         low, high = 0, 1
         while not reaches(high):
-            if curve[high][0] > min(PATIENCE * fastest[0], 120) / 2:
+            if curve[high][0] > min(PATIENCE * fastest[0], 60):
                 seconds, excess = curve[high]
-                raise Missing(f"{excess:.1%} above after {duration(seconds)}", sorted(curve.values()))
+                raise Missing(
+                    f"{excess:.1%} above after {duration(seconds)}", sorted(curve.values())
+                )
             low, high = high, 2 * high
         while high - low > 1 and curve.get(low, (0,))[0] < fastest[0]:
             middle = (low + high) // 2
@@ -127,7 +134,9 @@ def race(task):
 def one_epoch(task):
     def build(name, **keywords):
         estimator = task.estimators()[name]
-        return Contender(lambda: task.fit(estimator(max_iter=1, tol=None, **keywords)), self_timed=True)
+        return Contender(
+            lambda: task.fit(estimator(max_iter=1, tol=None, **keywords)), self_timed=True
+        )
 
     return {
         OURS: functools.partial(build, OURS, solver="sgd"),

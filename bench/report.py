@@ -65,8 +65,8 @@ def table(results):
         for name, facts in result["facts"].items():
             if listed := ", ".join(f"{fact} {value}" for fact, value in facts.items()):
                 lines.append(f"\n{result['name']}, {name}: {timing(result, name)}, {listed}")
-    missing = [(name, why) for result in timed for name, why in result["missing"].items()]
-    lines += [f"\nNot timed: {name} ({why})" for name, why in dict.fromkeys(missing)]
+        for name, why in result["missing"].items():
+            lines.append(f"\n{result['name']}, {name}: not timed ({why})")
     for result in results:
         if "rows" in result:
             lines += [f"\n{result['name']}\n", *rows(result)]

@@ -23,12 +23,13 @@ double value_of(Norm norm) { return norm.scaled * norm.unit; }
 }  // namespace
 
 Plan::Plan(const std::vector<Slot>& slots, py::function convert, OnNonfinite on_nonfinite,
-           double clip_norm, bool track)
+           double clip_norm, bool track, py::object reduce)
     : slots_(slots),
       convert_(std::move(convert)),
       on_nonfinite_(on_nonfinite),
       clip_norm_(clip_norm),
-      track_(track) {
+      track_(track),
+      reduce_(std::move(reduce)) {
   for (const Slot& slot : slots_) {
     for (const Extent& extent : slot.extents()) {
       if (extent.begin != extent.end) written_.push_back(extent);
@@ -101,6 +102,14 @@ Pass Plan::pass_over(const std::vector<Job*>& jobs) {
           .gradient_norm = {0, 1}};
 }
 
+Norm Plan::whole_norm(SumOfSquares sums) const {
+  if (reduce_.is_none()) return square_root(sums);
+  const py::gil_scoped_acquire acquire;
+  using Three = std::array<double, 3>;
+  const auto [tiny, plain, huge] = reduce_(Three{sums.tiny, sums.plain, sums.huge}).cast<Three>();
+  return square_root({tiny, plain, huge});
+}
+
 bool Plan::any_nonfinite() const {
   return std::any_of(stepping_.begin(), stepping_.end(), [](Job* job) { return job->nonfinite; });
 }
@@ -148,7 +157,7 @@ bool Plan::step(const py::sequence& gradients) {
   {
     const ReleaseGil release(values);
     if (look_first) {
-      pass.gradient_norm = square_root(kernels.measure(pass).gradient);
+      pass.gradient_norm = whole_norm(kernels.measure(pass).gradient);
       dropped = checks && !std::isfinite(pass.gradient_norm.scaled);
     }
     if (!dropped) {
@@ -169,9 +178,9 @@ bool Plan::step(const py::sequence& gradients) {
   }
   skipped = dropped;
   if (track_ || look_first) {
-    gradient_norm = value_of(look_first ? pass.gradient_norm : square_root(sums.gradient));
+    gradient_norm = value_of(look_first ? pass.gradient_norm : whole_norm(sums.gradient));
   }
-  if (track_) step_norm = value_of(square_root(sums.step));
+  if (track_) step_norm = value_of(whole_norm(sums.step));
   if (error) std::rethrow_exception(error);
   return on_nonfinite_ != OnNonfinite::raise || !(dropped || any_nonfinite());
 }
@@ -210,7 +219,8 @@ void bind_plan(py::module_& module) {
                     std::uint64_t, py::object, py::object, py::object, py::object>());
 
   py::class_<Plan>(module, "Plan")
-      .def(py::init<const std::vector<Slot>&, py::function, OnNonfinite, double, bool>())
+      .def(
+          py::init<const std::vector<Slot>&, py::function, OnNonfinite, double, bool, py::object>())
       .def("step", &Plan::step)
       .def("check_unchanged", &Plan::check_unchanged)
       .def("nonfinite", &Plan::nonfinite)

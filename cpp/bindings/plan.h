@@ -11,8 +11,9 @@ class Plan {
  public:
   // convert(index, gradient) is called for a gradient that cannot be used as it is. It raises, or
   // returns an array of its own that is laid out as the parameter is, or (indices, values).
+  // `reduce`, unless it is None, adds up a list of numbers over the ranks that share the model.
   Plan(const std::vector<Slot>& slots, py::function convert, OnNonfinite on_nonfinite,
-       double clip_norm, bool track);
+       double clip_norm, bool track, py::object reduce);
 
   // Returns false if the caller should raise for a gradient that was not finite.
   bool step(const py::sequence& gradients);
@@ -28,6 +29,7 @@ class Plan {
   std::size_t take(const py::sequence& gradients);
   bool is_written(const py::array& array) const;
   Pass pass_over(const std::vector<Job*>& jobs);
+  Norm whole_norm(SumOfSquares sums) const;
   bool any_nonfinite() const;
   std::exception_ptr run_user_projections();
 
@@ -36,6 +38,7 @@ class Plan {
   OnNonfinite on_nonfinite_;
   double clip_norm_;
   bool track_;
+  py::object reduce_;
   std::vector<Extent> written_;  // Sorted and disjoint.
   bool busy_ = false;
 

@@ -88,6 +88,7 @@ class Plan:
         on_nonfinite: OnNonfinite,
         clip_norm: float,
         track: bool,
+        reduce: Callable[[list[float]], list[float]] | None,
         /,
     ) -> None: ...
     def step(self, gradients: Sequence[object], /) -> bool: ...

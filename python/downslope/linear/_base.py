@@ -46,7 +46,9 @@ class LinearModel(BaseEstimator):  # type: ignore[misc]
     def _loss(self) -> Loss:
         raise NotImplementedError
 
-    def _encode(self, y: Array, weights: Array, total: Callable[[Any], Any]) -> tuple[Array, Array, int]:
+    def _encode(
+        self, y: Array, weights: Array, total: Callable[[Any], Any]
+    ) -> tuple[Array, Array, int]:
         """The kernels' targets, the weights with those of the classes, and the number of outputs."""
         raise NotImplementedError
 
@@ -107,7 +109,9 @@ class LinearModel(BaseEstimator):  # type: ignore[misc]
                 raise ValueError("an L1 penalty cannot be combined with a set of your own")
         targets, weights, outputs = self._encode(y, weights, total)
         if not 0 < (mass := total(weights.sum())) < math.inf:
-            raise ValueError("the weights must have a positive, finite sum; they may not all be zero")
+            raise ValueError(
+                "the weights must have a positive, finite sum; they may not all be zero"
+            )
         return Task(
             data,
             self._loss(),
@@ -164,7 +168,9 @@ class LinearModel(BaseEstimator):  # type: ignore[misc]
         if min(masses) == 0:
             raise ValueError(f"there are too few rows to hold out {share:.0%} for early stopping")
         validation = task.weighted(parts[1] / masses[1])
-        rule = EarlyStopping(lambda model: task.total(validation.run(_core.Link.loss, model)), patience)
+        rule = EarlyStopping(
+            lambda model: task.total(validation.run(_core.Link.loss, model)), patience
+        )
         return dataclasses.replace(task, weights=parts[0] / masses[0]), Monitor(rule)
 
     def _solve(self, task: Task, draft: Self, name: str | None = None) -> Self:
@@ -181,7 +187,9 @@ class LinearModel(BaseEstimator):  # type: ignore[misc]
             start.duals = duals if np.shape(duals) == (task.data.rows * task.outputs,) else None
 
         with np.errstate(all="ignore"):
-            solver = _fit.build_solver(name, task, start, dataclasses.replace(plan, rule=name), tol, seed)
+            solver = _fit.build_solver(
+                name, task, start, dataclasses.replace(plan, rule=name), tol, seed
+            )
             try:
                 _fit.iterate(solver, monitor, max_iter, bool(self.verbose))
             except KeyboardInterrupt:
@@ -223,7 +231,9 @@ class LinearModel(BaseEstimator):  # type: ignore[misc]
                 draft.history_, draft._tuned_at = Monitor().history, 0
             trainer.plan = plan
             # Units are measured again each time the stream has doubled.
-            if trainer.rows_seen >= 2 * draft._tuned_at and (len(rows) >= 8 or not trainer.rows_seen):
+            if trainer.rows_seen >= 2 * draft._tuned_at and (
+                len(rows) >= 8 or not trainer.rows_seen
+            ):
                 trainer.tune(task)
                 draft._tuned_at = trainer.rows_seen + len(rows)
             _core.shuffle(rows, self._seed() + trainer.rows_seen)
@@ -246,5 +256,7 @@ class LinearModel(BaseEstimator):  # type: ignore[misc]
         data = Data(validate_data(self, X, reset=False, **_ACCEPTED))
         coefficients = np.atleast_2d(self.coef_)
         if coefficients.shape[1] != data.columns:
-            raise ValueError(f"X has {data.columns} features, but coef_ has {coefficients.shape[1]}")
+            raise ValueError(
+                f"X has {data.columns} features, but coef_ has {coefficients.shape[1]}"
+            )
         return data.scores(coefficients, np.broadcast_to(self.intercept_, len(coefficients)))

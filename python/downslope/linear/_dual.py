@@ -79,13 +79,17 @@ class Dual:
             scales = np.ones(task.data.columns) if self._is_plain else self._mobility
             self._norms = task.data.matrix.row_norms(scales, self._means)
         typical = task.mean(self._norms) * (self._mobility[0] if self._is_plain else 1)
-        self._intercept_mobility = max(typical / 4, 10 / task.stiffness) if task.fit_intercept else 0
+        self._intercept_mobility = (
+            max(typical / 4, 10 / task.stiffness) if task.fit_intercept else 0
+        )
 
     def _shifted(self, model: Array, sign: int) -> Array:
         """A copy with the intercepts of the centred features, or with -1, of the given ones."""
         model = model.copy()
         coefficients, intercepts = self._task.data.unpack(model)
-        intercepts += sign * (coefficients[:, self._centred] * self._means[self._centred]).sum(axis=1)
+        intercepts += sign * (coefficients[:, self._centred] * self._means[self._centred]).sum(
+            axis=1
+        )
         return model
 
     def _follow(self, centre: Array, first: bool) -> None:
@@ -147,7 +151,9 @@ class Dual:
         elif has_certificate(task):
             bound = lower_bound(task, self.duals)
         else:
-            self.done = self.converged = max(100 * drift, 100 * gain, abs(objective - before)) <= allowed
+            self.done = self.converged = (
+                max(100 * drift, 100 * gain, abs(objective - before)) <= allowed
+            )
             return
         self._bound = max(self._bound, bound)
         self.gap = max(self.objective - self._bound, 0.0)

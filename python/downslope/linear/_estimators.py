@@ -96,7 +96,7 @@ class LinearClassifier(ClassifierMixin, LinearModel):  # type: ignore[misc]
         # Twice, since the check warns of labels that are nearly all distinct.
         check_classification_targets(np.tile(self.classes_, 2))
         if len(self.classes_) < 2:
-            raise ValueError(f"y has only one class, {self.classes_[0]!r}; at least two are needed")
+            raise ValueError(f"y has only one class, {self.classes_}; at least two are needed")
 
     def _loss(self) -> Loss:
         losses = {
@@ -115,10 +115,16 @@ class LinearClassifier(ClassifierMixin, LinearModel):  # type: ignore[misc]
             raise ValueError(f"y has the label {unknown[0]!r}, which is not in {classes!r}")
         if isinstance(self.class_weight, str):
             choice("class_weight", self.class_weight, ("balanced",))
-            weights = weights / np.maximum(total(np.bincount(numbers, weights, len(classes))), 1e-300)[numbers]
+            weights = (
+                weights
+                / np.maximum(total(np.bincount(numbers, weights, len(classes))), 1e-300)[numbers]
+            )
         elif self.class_weight is not None:
             factors = compute_class_weight(self.class_weight, classes=classes, y=classes)
-            weights = weights * np.array([number("a class weight", f, at_least=0) for f in factors])[numbers]
+            weights = (
+                weights
+                * np.array([number("a class weight", f, at_least=0) for f in factors])[numbers]
+            )
         if len(classes) == 2:
             return 2.0 * numbers - 1, weights, 1
         return numbers.astype(np.float64), weights, len(classes)
@@ -202,7 +208,9 @@ class LinearRegressor(RegressorMixin, LinearModel):  # type: ignore[misc]
             "absolute_error": Loss("epsilon_insensitive", math.inf),
             "huber": Loss("huber", 1, epsilon, epsilon),
             "epsilon_insensitive": Loss("epsilon_insensitive", math.inf, epsilon),
-            "quantile": Loss("quantile", math.inf, number("quantile", self.quantile, above=0, below=1)),
+            "quantile": Loss(
+                "quantile", math.inf, number("quantile", self.quantile, above=0, below=1)
+            ),
         }
         return losses[choice("loss", self.loss, losses)]
 

@@ -26,7 +26,9 @@ def choose_solver(name: str, task: Task, wants_minibatches: bool) -> str:
     """`wants_minibatches` says that the caller has set lr, batch_size or average."""
     if name == "newton" and task.loss.curvature == math.inf:
         raise ValueError("solver='newton' needs a smooth loss; use solver='auto' or 'dual'")
-    if (name == "dual" and task.project is not None) or (name == "newton" and not task.is_separable):
+    if (name == "dual" and task.project is not None) or (
+        name == "newton" and not task.is_separable
+    ):
         raise ValueError(f"solver={name!r} cannot keep to this set; use solver='auto'")
     if name != "auto":
         return name

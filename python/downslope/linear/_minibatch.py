@@ -53,7 +53,11 @@ class Trainer:
         states = len(self._settings().rule.states)
         self._clock, self._samples = np.zeros(2), 0
         # The iterate, its average, the gradient, the metric, and the rule's state.
-        self._arrays = [start.copy(), start.copy(), *(np.zeros(task.size) for _ in range(2 + states))]
+        self._arrays = [
+            start.copy(),
+            start.copy(),
+            *(np.zeros(task.size) for _ in range(2 + states)),
+        ]
         coefficients = task.data.unpack(self._arrays[0])[0]
         if task.project is not None:
             coefficients[...] = nearest_point(task.project, coefficients.reshape(task.set_shape))
@@ -140,7 +144,11 @@ class Trainer:
         # Averaging reads every coefficient, so it samples as often as the batches pay for that.
         every = math.ceil(data.columns / per_batch) if data.is_sparse else 1
         work = per_batch + (0 if task.is_separable else data.columns)
-        span, group, project = size * math.ceil(_SLICE / work / task.outputs), self._settings().group, self._set(task)
+        span, group, project = (
+            size * math.ceil(_SLICE / work / task.outputs),
+            self._settings().group,
+            self._set(task),
+        )
         for first in range(0, len(rows), span):
             part, taken = rows[first : first + span], int(self._clock[0])
             steps = range(taken, taken + math.ceil(len(part) / size))

@@ -81,12 +81,16 @@ class _Direction(Direction):
         problem, task, data = self._problem, self._problem.task, self._problem.task.data
         damping = self.damping * task.stiffness
         # Measuring costs about as much as this many products, so do it when they have been spent.
-        cost = task.outputs * data.columns**2 * 100 / task.total(float(data.stored) + 1)
+        cost = task.outputs * data.columns**2 * 300 / task.total(float(data.stored) + 1)
         stale = not self._blocks or not self._full or self._products >= cost or cost > 1e3
         offset = self._rng.random()
 
         def prepare(k: int) -> Block:
-            block = Block(task, self._masses(point, k), self._full, offset) if stale else self._blocks[k]
+            block = (
+                Block(task, self._masses(point, k), self._full, offset)
+                if stale
+                else self._blocks[k]
+            )
             block.prepare(damping, None if free is None else data.unpack(free)[0][k])
             return block
 
@@ -141,7 +145,9 @@ class Newton:
             self.model = np.clip(self.model, *task.bounds)
         sharp = task.loss.curvature > 10 * task.stiffness
         anchors = np.zeros(task.data.rows) if duals is None else duals
-        self._problem = _Smooth(task, 1 / task.stiffness if sharp else 0, anchors if sharp else None)
+        self._problem = _Smooth(
+            task, 1 / task.stiffness if sharp else 0, anchors if sharp else None
+        )
         self._direction = _Direction(self._problem, seed)
         search = Wolfe(curvature=0.5, strong=self._problem.domain.plain)
         self._descent = Descent(self._direction, search, None, 0)
@@ -176,7 +182,9 @@ class Newton:
         else:
             self.converged = max(100 * remaining, 2 * blur) <= allowed
 
-        self._idle = 0 if before.value - point.value > point.noise or self.gap < gap else self._idle + 1
+        self._idle = (
+            0 if before.value - point.value > point.noise or self.gap < gap else self._idle + 1
+        )
         if blur > max(allowed / 4, point.noise) and remaining <= max(drift, blur / 10):
             problem.anchors = point.slopes
             problem.smoothing = max(problem.smoothing / 4, 1e-9 / task.stiffness)

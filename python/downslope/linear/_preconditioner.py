@@ -18,7 +18,9 @@ def affords_covariances(task: Task) -> bool:
     """Whether the blocks are small, in themselves or beside the data."""
     columns, stored = task.data.columns, task.total(float(task.data.stored))
     entries = task.outputs * columns**2
-    return bool((columns <= 512 and entries <= 2**20) or (columns <= 2048 and entries <= stored / 4))
+    return bool(
+        (columns <= 512 and entries <= 2**20) or (columns <= 2048 and entries <= stored / 4)
+    )
 
 
 def sample_rows(masses: Array, count: float, offset: float) -> tuple[Array, Array]:
@@ -112,7 +114,9 @@ class Block:
             size = np.abs(right).max()
             (solve,) = get_blas_funcs(["trsv"], [self._factor])
             half = solve(self._factor, right / size, lower=True)
-            out[self._free] = solve(self._factor, half, lower=True, trans=1) * (size / self._diagonal)
+            out[self._free] = solve(self._factor, half, lower=True, trans=1) * (
+                size / self._diagonal
+            )
         if not self._task.fit_intercept:
             return 0.0
         return b / self._intercept - float(np.einsum("j,j", self._mean, out))

@@ -74,7 +74,9 @@ class Task:
         return _core.DataTerm(self.data.matrix, kernel, parameter, self.outputs, self.y, weights)
 
     def against_the_rest(self, k: int, serial: bool) -> "Task":
-        part = dataclasses.replace(self, y=np.where(self.y == k, 1.0, -1.0), outputs=1, serial=serial)
+        part = dataclasses.replace(
+            self, y=np.where(self.y == k, 1.0, -1.0), outputs=1, serial=serial
+        )
         vars(part).update({name: value for name, value in vars(self).items() if name == "columns"})
         return part
 
@@ -149,7 +151,9 @@ class Task:
 
     @property
     def is_separable(self) -> bool:
-        return self.project is None or (isinstance(self.project, Box) and _is_built_in(self.project))
+        return self.project is None or (
+            isinstance(self.project, Box) and _is_built_in(self.project)
+        )
 
     def first_model(self) -> Array:
         model = np.zeros(self.size)

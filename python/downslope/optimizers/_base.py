@@ -3,7 +3,7 @@
 import contextlib
 import os
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeAlias
 
@@ -45,12 +45,17 @@ class StepInfo:
     """Whether the whole step was dropped because a gradient was not finite."""
 
 
-def make_plan(parameters: Sequence[Parameter], keywords: Mapping[str, Any]) -> _core.Plan:
+def make_plan(
+    parameters: Sequence[Parameter],
+    keywords: Mapping[str, Any],
+    seeds: Sequence[int] | None = None,
+    reduce: Callable[[list[float]], list[float]] | None = None,
+) -> _core.Plan:
     options = whole_step_options(keywords)
     check_disjoint(parameters)
     allocate_state(parameters)
-    slots = [parameter.slot(seed) for seed, parameter in enumerate(parameters)]
-    return _core.Plan(slots, lambda i, gradient: convert(parameters[i], gradient), *options)
+    slots = list(map(Parameter.slot, parameters, seeds or range(len(parameters))))
+    return _core.Plan(slots, lambda i, grad: convert(parameters[i], grad), *options, reduce)
 
 
 def nonfinite_error(plan: _core.Plan, parameters: Sequence[Parameter]) -> FloatingPointError:

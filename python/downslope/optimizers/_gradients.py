@@ -32,7 +32,7 @@ def convert(parameter: Parameter, gradient: object) -> Array | tuple[Array, Arra
         array = real_array(name, gradient)
         if array.shape != parameter.shape:
             raise ValueError(f"{name} has shape {array.shape}, but must have {parameter.shape}")
-        return np.array(array, parameter.real, order=parameter.order)
+        return np.array(array, parameter.weights.dtype, order=parameter.order)
 
 
 def _convert_rows(parameter: Parameter, rows: Rows) -> tuple[Array, Array]:

@@ -11,7 +11,7 @@ from downslope.optimizers import Optimizer, Rows
 from downslope.solve._monitor import Monitor, Stop, leaves, total_norm
 from downslope.solve._result import INTERRUPTED, Result, Status, Verdict
 from downslope.solve._watch import Callback, Iterate, call_back, check_callback, progress_bar
-from downslope.stop import GradientNorm, ParameterChange
+from downslope.stop import GradientNorm, ParameterChange, TimeLimit
 
 BatchFunction = Callable[[Array], tuple[float, Any]]
 
@@ -30,8 +30,24 @@ def loss_and_gradients(batch_fn: BatchFunction, indices: Array) -> tuple[float, 
     return scalar("the loss of a batch", pair[0]), pair[1]
 
 
+class _Alone:
+    """What `DataParallel` does across ranks, for one process."""
+
+    def _exchange(self, loss: float, samples: float, grads: Any) -> tuple[float, float, Any]:
+        return loss, samples, grads
+
+    def _most(self, count: int) -> int:
+        return count
+
+    def _agree(self, verdict: Verdict | None) -> Verdict | None:
+        return verdict
+
+
 class _Epochs:
-    def __init__(self, opt: Optimizer, batch_fn: BatchFunction, monitor: Monitor) -> None:
+    def __init__(
+        self, opt: Optimizer, team: _Alone, batch_fn: BatchFunction, monitor: Monitor
+    ) -> None:
+        self._team = team
         self._opt, self._batch_fn, self._monitor = opt, batch_fn, monitor
         self._skips = opt._keywords["on_nonfinite"] == "skip"
         self.calls, self.first_loss = 0, math.nan
@@ -46,24 +62,26 @@ class _Epochs:
             self._sums = [np.zeros(parameter.shape) for parameter in opt._parameters]
 
     def run(
-        self, order: Array, size: int, advance: Callable[..., None]
+        self, order: Array, size: int, batches: int, advance: Callable[..., None]
     ) -> dict[str, float] | Verdict:
         """One epoch. Returns its row of the history, unless it has to end early."""
-        total, count = 0.0, 0
-        for start in range(0, len(order), size):
-            indices = order[start : start + size]
-            loss, grads = loss_and_gradients(self._batch_fn, indices)
+        total, count = 0.0, 0.0
+        for batch in range(batches):
+            indices = order[batch * size : (batch + 1) * size]
+            loss, grads = loss_and_gradients(self._batch_fn, indices) if len(indices) else (0, None)
+            loss, samples, grads = self._team._exchange(loss, len(indices), grads)
             self.calls += 1
             if not self._step(loss, grads):
                 if self._skips:
                     continue
                 return _NON_FINITE if self.calls == 1 else _DIVERGED
             self.first_loss = loss if math.isnan(self.first_loss) else self.first_loss
-            total, count = total + loss * len(indices), count + len(indices)
+            total, count = total + loss * samples, count + samples
             if self._sums:
-                self._add(grads, len(indices))
+                self._add(grads, samples)
             advance(loss=total / count)
-            if start + size < len(order) and (late := self._monitor._out_of_time()):
+            timed = batch + 1 < batches and self._monitor._has(TimeLimit)
+            if timed and (late := self._team._agree(self._monitor._out_of_time())):
                 return late
         row = {"fun": total / count if count else math.nan, "nfev": self.calls}
         if self._sums:
@@ -79,14 +97,14 @@ class _Epochs:
             return False
         return not (self._skips and self._opt.last_step.skipped)
 
-    def _add(self, grads: Any, weight: int) -> None:
+    def _add(self, grads: Any, weight: float) -> None:
         for total, gradient in zip(self._sums, self._opt._tree.leaves(grads), strict=True):
             if isinstance(gradient, Rows):
                 np.add.at(total, np.asarray(gradient.indices), weight * np.asarray(gradient.values))
             elif gradient is not None:
                 total += weight * np.asarray(gradient, np.float64)
 
-    def _mean_gradient_norm(self, count: int) -> float:
+    def _mean_gradient_norm(self, count: float) -> float:
         means = []
         for total, parameter in zip(self._sums, self._opt._parameters, strict=True):
             group = parameter.settings.group
@@ -115,22 +133,24 @@ def train(
     history work by epoch, on the mean loss and the mean gradient; a `TimeLimit` is checked after
     each batch. To resume a run exactly, keep one `numpy.random.Generator` as `seed`.
     """
-    if not hasattr(opt, "_parameters"):
+    team: Any = opt if hasattr(opt, "_exchange") else _Alone()
+    if not isinstance(opt := getattr(team, "_opt", opt), Optimizer):
         raise TypeError(f"opt must be an optimizer such as ds.Adam(params), not {opt!r}")
     if not callable(batch_fn):
         raise TypeError(f"batch_fn must be a function, not {batch_fn!r}")
     n_samples = integer("n_samples", n_samples, at_least=1)
     batch_size, epochs = integer("batch_size", batch_size, at_least=1), integer("epochs", epochs)
     callback, rng, monitor = check_callback(callback), np.random.default_rng(seed), Monitor(stop)
-    loop, params = _Epochs(opt, batch_fn, monitor), opt.params
+    loop, params = _Epochs(opt, team, batch_fn, monitor), opt.params
     if monitor._has(ParameterChange):
         monitor._measure_step(params, {})
 
     nit, loss, verdict = 0, math.nan, None
-    with progress_bar(progress, epochs * -(-n_samples // batch_size), "batch") as advance:
+    batches = team._most(-(-n_samples // batch_size))
+    with progress_bar(progress, epochs * batches, "batch") as advance:
         try:
             while nit < epochs and verdict is None:
-                row = loop.run(rng.permutation(n_samples), batch_size, advance)
+                row = loop.run(rng.permutation(n_samples), batch_size, batches, advance)
                 if isinstance(row, Verdict):
                     verdict = row
                     break
@@ -141,6 +161,7 @@ def train(
                 if callback:
                     iterate = Iterate(params, loss, nit, loop.calls, row.get("grad_norm"))
                     verdict = call_back(callback, iterate) or verdict
+                verdict = team._agree(verdict)
         except KeyboardInterrupt:
             verdict = INTERRUPTED
 

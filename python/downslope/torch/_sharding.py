@@ -1,0 +1,105 @@
+"""Parameters of which this process holds only a part."""
+
+import inspect
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from downslope.sets import Box, _is_built_in, _Lines
+
+Reduce = Callable[[list[float]], list[float]]
+
+
+def is_dtensor(tensor: torch.Tensor) -> bool:
+    return hasattr(tensor, "_local_tensor")
+
+
+def local(tensor: torch.Tensor) -> torch.Tensor:
+    part: torch.Tensor = getattr(tensor, "_local_tensor", tensor)
+    return part
+
+
+def local_like(tensor: Any, param: Any) -> torch.Tensor:
+    """This rank's part of a gradient or a state, split as the parameter is."""
+    if is_dtensor(tensor) and tensor.placements != param.placements:
+        tensor = tensor.redistribute(placements=param.placements)
+    return local(tensor)
+
+
+def whole_like(part: torch.Tensor, param: Any) -> torch.Tensor:
+    """The inverse of `local_like`."""
+    if not is_dtensor(param):
+        return part
+    from torch.distributed.tensor import DTensor
+
+    layout = {"shape": param.shape, "stride": param.stride()}
+    return DTensor.from_local(part, param.device_mesh, param.placements, **layout)
+
+
+def enclosing_zero_group() -> Any:
+    """The process group of the ZeroRedundancyOptimizer that is building this optimizer, if any.
+
+    It hands each rank's optimizer some of the parameters and says nothing of the others, so only
+    the call stack can tell.
+    """
+    module = sys.modules.get("torch.distributed.optim.zero_redundancy_optimizer")
+    frame = inspect.currentframe()
+    while module and frame:
+        if frame.f_globals is vars(module) and "self" in frame.f_locals:
+            return frame.f_locals["self"].process_group
+        frame = frame.f_back
+    return None
+
+
+def _split_over(param: Any) -> tuple[Any, tuple[int, ...]] | None:
+    """The mesh, and those of its axes that split the parameter."""
+    if getattr(param, "_fsdp_flattened", False) or getattr(param, "_is_flat_param", False):
+        return None, ()
+    if not is_dtensor(param):
+        return None
+    axes = tuple(k for k, placement in enumerate(param.placements) if not placement.is_replicate())
+    return (param.device_mesh, axes) if axes else None
+
+
+def norm_reducer(params: Sequence[torch.Tensor], zero_group: Any) -> Reduce | None:
+    """The function that adds up sums of squares over the ranks that share these parameters."""
+    splits = {_split_over(param) for param in params if param.requires_grad} or {None}
+    if len(splits) > 1 or (None, ()) in splits:
+        raise ValueError(
+            "clip_norm, track and on_nonfinite='skip' need a norm over all parameters, which is "
+            "only reduced when all are DTensors sharded over one mesh, or none is. Call "
+            "torch.nn.utils.clip_grad_norm_, or the sharding wrapper's own, before step instead"
+        )
+    (split,) = splits
+    groups = [] if split is None else [split[0].get_group(axis) for axis in split[1]]
+    groups += [] if zero_group is None else [zero_group]
+
+    def reduce(sums: list[float]) -> list[float]:
+        total = torch.tensor(sums, dtype=torch.float64)
+        for group in groups:
+            torch.distributed.all_reduce(total, group=group)
+        return total.tolist()
+
+    return reduce if groups else None
+
+
+def ignores_layout(project: Any) -> bool:
+    """Whether a set treats all entries alike."""
+    if isinstance(project, Box) and _is_built_in(project):
+        return isinstance(project.lower, float) and isinstance(project.upper, float)
+    return project is None
+
+
+def check_set_is_local(name: str, param: Any, project: Any) -> None:
+    if ignores_layout(project) or _split_over(param) is None:
+        return
+    if is_dtensor(param) and isinstance(project, _Lines) and project.axis is not None:
+        split = {getattr(placement, "dim", None) for placement in param.placements}
+        if project.axis % param.ndim not in split:
+            return
+    raise ValueError(
+        f"{name} is sharded, and its set ties together entries on different ranks; "
+        "use a box with scalar bounds, or a ball or simplex along an axis that is not sharded"
+    )

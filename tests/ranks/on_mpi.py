@@ -1,0 +1,84 @@
+"""Run by mpiexec. The ranks together must give the result of one process."""
+
+import numpy as np
+import pytest
+from mpi4py import MPI
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy import sparse
+
+import downslope as ds
+from downslope.distributed import DataParallel, fit
+from linear_references import CLASSES, CLASSIFIERS, REGRESSORS, TARGETS, X, estimator, targets
+
+
+class Counting(MPI.Intracomm):
+    calls = 0
+
+    def Allreduce(self, *arguments):
+        self.calls += 1
+        return super().Allreduce(*arguments)
+
+
+comm, rank = Counting(MPI.COMM_WORLD), MPI.COMM_WORLD.rank
+mine = slice(0, 100) if rank == 0 else slice(100, None)
+
+
+def parameters(fill=0.0):
+    return {"w": np.full(12, fill), "table": np.ones((5, 2), np.float32), "idle": np.ones((2, 3)).T}
+
+
+def loss_and_gradients(params, rows):
+    residual = X[rows] @ params["w"] - TARGETS[rows]
+    table = ds.Rows(CLASSES[rows], np.ones((len(residual), 2)) / len(residual))
+    grads = {"w": X[rows].T @ residual / len(residual), "table": table, "idle": None}
+    return np.mean(residual**2) / 2, grads
+
+
+alone = ds.Adam(parameters(), 0.1, clip_norm=1)
+shared = DataParallel(ds.Adam(parameters(float(rank)), clip_norm=1), comm)
+shared.lr = 0.1
+for _ in range(10):
+    alone.step(loss_and_gradients(alone.params, slice(None))[1])
+    shared.step(loss_and_gradients(shared.params, mine)[1], weight=len(X[mine]))
+assert comm.calls == shared.steps == 10
+for name, array in alone.params.items():
+    assert_allclose(shared.params[name], array, atol=1e-6)
+
+grads = loss_and_gradients(shared.params, mine)[1]
+with pytest.raises(ValueError, match=r"gradient of parameter 'w' has shape \(3,\)"):
+    shared.step({**grads, "w": np.ones(3)} if rank else grads)
+with pytest.raises(FloatingPointError):
+    shared.step({**grads, "w": np.full(12, np.nan)} if rank else grads)
+assert shared.steps == 10
+with pytest.raises(ValueError, match="disagree on the parameters"):
+    DataParallel(ds.SGD(np.ones(2 + rank)), comm)
+
+rows = np.arange(300)[mine]
+result = ds.train(
+    shared,
+    lambda indices: loss_and_gradients(shared.params, rows[indices]),
+    len(rows),
+    stop=ds.stop.TimeLimit(1e3),
+    callback=lambda epoch: rank == 1 and epoch.nit == 3,
+)
+assert (result.status, shared.steps) == (ds.Status.CALLBACK, 10 + 3 * 7)
+assert_array_equal(*comm.allgather([result.fun, *shared.params["w"]]))
+
+problems = [(loss, targets(loss), {"l1_ratio": 0.3}) for loss in CLASSIFIERS + REGRESSORS]
+problems += [(loss, CLASSES, {"class_weight": "balanced"}) for loss in CLASSIFIERS]
+for (loss, y, keywords), form in zip(problems, [np.asarray, sparse.csr_array] * 6, strict=False):
+    order = np.argsort(y, kind="stable")  # So that each shard lacks a class.
+    whole = estimator(loss, alpha=0.02, tol=1e-9, **keywords).fit(X, y)
+    split = estimator(loss, alpha=0.02, tol=1e-9, **keywords)
+    fit(split, form(X[order[mine]]), y[order[mine]], comm)
+    assert_allclose(split.coef_, whole.coef_, atol=1e-3)
+    assert_array_equal(*comm.allgather(split.coef_))
+
+names = np.array(list("abcd"))[CLASSES]
+lonely = fit(estimator("log_loss"), X[: 300 * rank], names[: 300 * rank], comm)
+assert_array_equal(lonely.predict(X), estimator("log_loss").fit(X, names).predict(X))
+with pytest.raises(ValueError, match="NaN"):
+    fit(estimator("hinge"), X * (np.nan if rank else 1), CLASSES, comm)
+with pytest.raises(ValueError, match="disagree on the number of features"):
+    fit(estimator("hinge"), X[:, rank:], CLASSES, comm)
+print(f"rank {rank} agrees")
