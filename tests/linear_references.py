@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 from scipy import optimize, sparse, special
-from sklearn.linear_model import ElasticNet, LogisticRegression
+from sklearn.linear_model import ElasticNet, LogisticRegression, Ridge
 from sklearn.svm import SVC, LinearSVC
 
 from downslope.linear import LinearClassifier, LinearRegressor
@@ -102,13 +102,15 @@ def _by_quadratic_program(loss, alpha, intercept):
 
 @functools.cache
 def optimum(loss, alpha, l1_ratio, intercept):
-    y, C = targets(loss), 1 / (alpha * len(X))
+    y, C = targets(loss), 1 / (alpha * len(X) or 1e-300)
     if loss not in SMOOTH and l1_ratio == 1:
         return linear_program(loss, X, y, alpha, intercept)
     if loss in REGRESSORS and loss not in SMOOTH:
         return _by_quadratic_program(loss, alpha, intercept)
     if loss == "squared_error":
-        exact = ElasticNet(alpha, l1_ratio=l1_ratio or 1e-12, fit_intercept=intercept, tol=1e-12)
+        exact = Ridge(alpha * len(X), fit_intercept=intercept)
+        if l1_ratio and alpha:
+            exact = ElasticNet(alpha, l1_ratio=l1_ratio, fit_intercept=intercept, tol=1e-12)
     elif loss == "hinge" and intercept:
         exact = SVC(C=C, kernel="linear", tol=1e-8)
     elif loss in ("hinge", "squared_hinge") and not intercept and l1_ratio == 0:

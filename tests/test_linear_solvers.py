@@ -118,7 +118,7 @@ def test_unscaled_features_and_a_large_intercept(loss, form, solver):
     y = targets(loss) + (5000 if loss in REGRESSORS else 0)
     wild = X * np.geomspace(1e-4, 1e5, 12) + np.array([0, 1e3, 0] * 4)
     model = estimator(loss, alpha=0, solver=solver).fit(form(wild), y)
-    best = optimum(loss, 1e-12, 1, True)
+    best = optimum(loss, 0, 1, True)
     assert objective(model, wild, y) == pytest.approx(best, rel=1e-2 if solver in RULES else 3e-4)
 
 

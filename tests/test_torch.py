@@ -24,7 +24,10 @@ CASES = [
     ("Adagrad", {"lr_decay": 0.01, "initial_accumulator_value": 0.1}),
     ("RMSprop", {"lr": 1e-3, "centered": True, "momentum": 0.5, "eps": 1e-5}),
     ("Adam", {"amsgrad": True, "weight_decay": 0.01, "maximize": True}),
-    ("Adam", {"lr": torch.tensor(0.01), "weight_decay": 0.1, "decoupled_weight_decay": True}),
+    (
+        "Adam",
+        {"lr": torch.tensor(2.0**-7).double(), "weight_decay": 0.1, "decoupled_weight_decay": True},
+    ),
     ("AdamW", {"fused": True}),
 ]
 every_case = pytest.mark.parametrize(("name", "keywords"), CASES)

@@ -43,6 +43,19 @@ py::array row_norms(const BoundMatrix& bound, py::handle mobility, py::handle me
   return std::move(norms);
 }
 
+void gather(const BoundMatrix& bound, py::handle rows, py::handle factors, py::handle scales,
+            py::handle means, const py::array& out) {
+  const Matrix& x = bound.matrix();
+  const Subset subset = bound.subset(rows);
+  const bool is_double = element_of(out) == Element::float64;
+  const double *const by_row = doubles(factors, subset.count), *const by_column =
+                                                                   doubles(scales, x.columns);
+  const double* const origin = doubles(means, x.columns);
+  void* const to = writable(out, real_element(is_double), subset.count * x.columns);
+  const ReleaseGil release(out.size());
+  linear_kernels().gather(x, subset, by_row, by_column, origin, to, is_double);
+}
+
 }  // namespace
 
 BoundMatrix::BoundMatrix(py::array values, py::object indices, py::object starts, std::size_t rows,
@@ -126,7 +139,8 @@ void bind_matrix(py::module_& module) {
       .def_property_readonly("defect", &BoundMatrix::defect)
       .def_property_readonly("squared_norms", &BoundMatrix::squared_norms)
       .def("moments", &moments)
-      .def("row_norms", &row_norms);
+      .def("row_norms", &row_norms)
+      .def("gather", &gather);
 }
 
 }  // namespace downslope

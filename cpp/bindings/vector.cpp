@@ -130,6 +130,13 @@ void bind_vectors(py::module_& module) {
     return std::pair(pair.sy, pair.yy);
   });
   module.def("lbfgs", &lbfgs);
+  module.def("coordinate_descent",
+             [](py::handle a, py::handle l1, py::handle lower, py::handle upper, int sweeps,
+                py::handle residual, const py::array& x) {
+               const Vectors v(x);
+               v.call(&K::coordinate_descent, v.n, doubles(a, v.n * v.n), v.in(l1), v.in(lower),
+                      v.in(upper), sweeps, v.out(residual), v.out(x));
+             });
 
   py::class_<BoundFace>(module, "Face")
       .def(py::init<const py::array&, py::handle, py::handle, py::handle, double, std::size_t>())

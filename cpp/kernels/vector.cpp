@@ -130,6 +130,24 @@ bool lbfgs(size_t n, Secant* pairs, size_t count, In g, In free, double* scratch
   return true;
 }
 
+void coordinate_descent(size_t n, In a, In l1, In lower, In upper, int sweeps, double* residual,
+                        double* x) {
+  double gained = 0;
+  for (int sweep = 0; sweep < sweeps; ++sweep) {
+    double gain = 0;
+    for (size_t j = 0; j < n; ++j) {
+      const double best = clamp(soft_threshold(x[j] + residual[j], l1[j]), lower[j], upper[j]);
+      const double move = best - x[j];
+      if (move == 0) continue;
+      x[j] = best;
+      gain += move * move;
+      each(n, [=](size_t i)
+                  DOWNSLOPE_LAMBDA { residual[i] = mul_add(-move, a[j * n + i], residual[i]); });
+    }
+    if (!(gain > 1e-5 * (gained += gain))) break;
+  }
+}
+
 void choose_face(const Face& face, In x, In gradient, In lower, In upper) {
   parallel_each(face.n, workers_for(face.n), [=](size_t i) DOWNSLOPE_LAMBDA {
     const double l1 = i < face.penalized ? face.l1 : 0, at = x[i], low = lower[i], high = upper[i];
@@ -180,7 +198,7 @@ double path_slope(const Face& face, In x, In gradient, In direction) {
 }  // namespace
 
 constinit const VectorKernels vector_kernels_table{
-    dot,   distance,    l1_norm,   peak, combine, multiply,  secant,
-    lbfgs, choose_face, mark_free, bend, advance, path_slope};
+    dot,   distance,           l1_norm,     peak,      combine, multiply, secant,
+    lbfgs, coordinate_descent, choose_face, mark_free, bend,    advance,  path_slope};
 
 }  // namespace downslope::DOWNSLOPE_ISA

@@ -38,6 +38,11 @@ struct VectorKernels {
   // `pairs` is overwritten, and `scratch` holds `count` numbers. False if no pair was usable.
   bool (*lbfgs)(Size n, Secant* pairs, Size count, In g, In free, double* scratch, double* out);
 
+  // Lowers ½xᵀAx - bᵀx + Σ l1ᵢ·|xᵢ| within bounds, from x, by at most `sweeps` of coordinate
+  // descent. A has a diagonal of ones. `residual` holds b - Ax, before and after.
+  void (*coordinate_descent)(Size n, In a, In l1, In lower, In upper, int sweeps, double* residual,
+                             double* x);
+
   void (*choose_face)(const Face&, In x, In gradient, In lower, In upper);
   // An entry is free unless a gradient step of length `reach` takes it to the face's edge.
   void (*mark_free)(const Face&, In x, double reach, double* free);

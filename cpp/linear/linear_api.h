@@ -128,6 +128,9 @@ struct LinearKernels {
   void (*moments)(const Matrix&, const double* weights, const double* shift, double* sums,
                   int workers);
   void (*row_norms)(const Matrix&, const double* mobility, const double* means, double* out);
+  // Writes the dense rows factorᵢ · scaleⱼ · (xᵢⱼ - meanⱼ), as floats or doubles.
+  void (*gather)(const Matrix&, Subset, const double* factors, const double* scales,
+                 const double* means, void* out, bool out_is_double);
   double (*pass)(const DataTerm&, const RowPass&);  // Returns the data term of a `loss` pass.
   double (*conjugates)(const DataTerm&, const double* duals);  // Σ weightᵢ · loss*(dualsᵢ).
   DualProgress (*ascend)(const DataTerm&, const DualState&, Subset);

@@ -97,9 +97,33 @@ void row_norms(const Matrix& x, const double* mobility, const double* means, dou
   });
 }
 
+template <class Out>
+void gather_as(const Matrix& x, Subset subset, const double* factors, const double* scales,
+               const double* means, Out* out) {
+  visit_rows(x, [=](auto rows) {
+    for (size_t r = 0; r < subset.count; ++r) {
+      const auto write =
+          [=, to = out + r * x.columns, factor = factors[r]](size_t j, double value)
+              DOWNSLOPE_LAMBDA { to[j] = Out(factor * scales[j] * (value - means[j])); };
+      if constexpr (!decltype(rows)::kDense) {
+        each(x.columns, [=](size_t j) DOWNSLOPE_LAMBDA { write(j, 0); });
+      }
+      rows[row_at(subset, min(r + 1, subset.count - 1))].prefetch();
+      rows[row_at(subset, r)].each_entry(write);
+    }
+    return 0;
+  });
+}
+
+void gather(const Matrix& x, Subset subset, const double* factors, const double* scales,
+            const double* means, void* out, bool is_double) {
+  is_double ? gather_as(x, subset, factors, scales, means, static_cast<double*>(out))
+            : gather_as(x, subset, factors, scales, means, static_cast<float*>(out));
+}
+
 }  // namespace
 
-constinit const LinearKernels linear_kernels_table{survey,     moments, row_norms, row_pass,
-                                                   conjugates, ascend,  descend};
+constinit const LinearKernels linear_kernels_table{survey,   moments,    row_norms, gather,
+                                                   row_pass, conjugates, ascend,    descend};
 
 }  // namespace downslope::DOWNSLOPE_ISA

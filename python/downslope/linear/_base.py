@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import numbers
 import warnings
 from collections.abc import Callable
 from typing import Any, Self
@@ -41,7 +42,7 @@ if_streams = available_if(_streams)
 class LinearModel(BaseEstimator):  # type: ignore[misc]
     def _keep_arguments(self, arguments: dict[str, Any]) -> None:
         """Unchecked, as scikit-learn requires."""
-        vars(self).update({name: value for name, value in arguments.items() if name != "self"})
+        self.__dict__.update({name: value for name, value in arguments.items() if name != "self"})
 
     def _loss(self) -> Loss:
         raise NotImplementedError
@@ -66,12 +67,12 @@ class LinearModel(BaseEstimator):  # type: ignore[misc]
     def _draft(self) -> Self:
         """A shallow copy to work on, so that a call that fails leaves this model as it was."""
         draft = object.__new__(type(self))
-        vars(draft).update(vars(self))
+        draft.__dict__.update(vars(self))
         return draft
 
     def _adopt(self, draft: Self) -> None:
-        vars(self).clear()
-        vars(self).update(vars(draft))
+        self.__dict__.clear()
+        self.__dict__.update(vars(draft))
 
     def _read(
         self, X: Any, y: Any, sample_weight: Any, *, reset: bool, least_rows: int = 1
@@ -82,7 +83,7 @@ class LinearModel(BaseEstimator):  # type: ignore[misc]
             self, X, y, reset=reset, y_numeric=numeric, ensure_min_samples=least_rows, **_ACCEPTED
         )
         weights = np.ones(len(y))
-        if np.ndim(sample_weight) == 0 and sample_weight is not None:
+        if isinstance(sample_weight, numbers.Real):
             weights *= number("sample_weight", sample_weight, at_least=0)
         elif sample_weight is not None:
             weights = check_array(
@@ -184,7 +185,9 @@ class LinearModel(BaseEstimator):  # type: ignore[misc]
         start = _fit.Start()
         if flag("warm_start", self.warm_start):
             start.model, duals = self._last_model(task), getattr(self, "_duals", None)
-            start.duals = duals if np.shape(duals) == (task.data.rows * task.outputs,) else None
+            start.duals = (
+                duals if getattr(duals, "shape", None) == (task.data.rows * task.outputs,) else None
+            )
 
         with np.errstate(all="ignore"):
             solver = _fit.build_solver(

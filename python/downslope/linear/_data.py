@@ -57,9 +57,12 @@ class Data:
         indices = packed(X.indices, index), packed(X.indptr, index)
         return _core.Matrix(packed(X.data, X.dtype), *indices, *X.shape)
 
-    def dense_rows(self, rows: Array) -> Array:
-        """A copy of these rows."""
-        return np.asarray(self.X[rows].toarray() if self.is_sparse else self.X[rows])
+    def first_row(self) -> Array:
+        """Zeros if there is none."""
+        row = np.zeros(self.columns)
+        if self.rows:
+            self.matrix.gather(np.zeros(1, np.int64), np.ones(1), row + 1, row.copy(), row)
+        return row
 
     def pack(self, coefficients: Array, intercepts: Array) -> Array:
         """The model as one vector."""

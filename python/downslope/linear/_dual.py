@@ -66,10 +66,8 @@ class Dual:
         self._proximal: Array | None = None
         self._mobility, self._norms = np.array([1 / (task.l2 or 1)]), task.data.matrix.squared_norms
         if hardness(task) > _TOO_HARD:
-            presence, mean, variance = task.columns
-            squares = variance + mean**2 - self._means**2
-            squares[self._centred] = variance[self._centred]
-            wanted = squares * task.stiffness * np.count_nonzero(presence) / (count * _EASY)
+            per_row = float(task.columns.presence.sum())
+            wanted = task.entry_squares(self._means) * task.stiffness * per_row / (count * _EASY)
             quadratic = np.maximum(np.where(wanted > 0, wanted, 1.0), task.l2)
             self._mobility, self._proximal = 1 / quadratic, quadratic - task.l2
         elif task.l1:

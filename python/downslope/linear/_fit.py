@@ -12,14 +12,13 @@ from downslope.linear._dual import Dual, hardness
 from downslope.linear._minibatch import RULES, Minibatch, Plan
 from downslope.linear._newton import Newton
 from downslope.linear._preconditioner import affords_covariances
-from downslope.linear._task import Solver, Task
+from downslope.linear._task import SMALL, Solver, Task
 from downslope.linear._threads import in_threads
 from downslope.sets import Box
 from downslope.solve._monitor import Monitor
 from downslope.solve._watch import progress_bar
 
 SOLVERS = ("auto", *RULES, "dual", "newton")
-_SMALL = 2**18  # Stored entries, below which Newton's exactness costs nothing.
 
 
 def choose_solver(name: str, task: Task, wants_minibatches: bool) -> str:
@@ -41,7 +40,7 @@ def choose_solver(name: str, task: Task, wants_minibatches: bool) -> str:
     if not affords_covariances(task):
         has_kinks = task.loss.curvature == math.inf
         return "dual" if has_kinks or task.l1 or hardness(task) < 30 else "newton"
-    if task.data.stored < _SMALL:
+    if task.data.stored < SMALL:
         return "newton"
     return "dual" if hardness(task) < (100 if task.loss.curvature == math.inf else 3) else "newton"
 
@@ -94,7 +93,7 @@ def build_solver(name: str, task: Task, start: Start, plan: Plan, tol: float, se
             own = np.append(coefficients[k], intercepts[k])
         return kind(part, own, None, tol, seed + k)
 
-    threaded = name == "dual" and task.data.stored >= _SMALL
+    threaded = name == "dual" and task.data.stored >= SMALL
     return OneAgainstTheRest(task, build, _core.thread_count() if threaded else 1)
 
 

@@ -67,7 +67,7 @@ class Trainer:
 
     def _settings(self) -> Any:
         kind, keywords, _ = RULES[self.plan.rule]
-        return kind(np.zeros(1), **keywords)._parameters[0].settings  # type: ignore[call-arg]
+        return kind(np.zeros(1), **keywords)._parameters[0].settings
 
     def _shift(self, task: Task, means: Array) -> None:
         for model in self._arrays[:2]:
@@ -98,18 +98,17 @@ class Trainer:
         self._take_order(task)
         if self.plan.lr is not None:
             return
-        presence, mean, variance = task.columns
         rows = np.flatnonzero(task.weights)
         if len(rows) >= 8:
             self._shift(task, task.centre[0] - self._means)
             self._means, self._centred = task.centre
-        squares = (variance + (mean - self._means) ** 2) / np.maximum(presence, 1e-300)
+        squares = task.entry_squares(self._means)
         self._units = np.where(squares > 0, 1 / np.sqrt(np.maximum(squares, 1e-200)), self._units)
         self._reset_metric(task)
 
         norms = task.data.matrix.row_norms(self._units**2, self._means) + task.fit_intercept
         typical = task.mean(norms) or 1.0
-        top = self._top_eigenvalue(task, rows[:: 1 + len(rows) // 2000]) or 1.0
+        top = self._top_eigenvalue(task, rows[:: 1 + len(rows) // 2000].copy()) or 1.0
         _, keywords, boldness = RULES[self.plan.rule]
         if boldness is not None:
             self.rate = boldness * task.score_scale / math.sqrt(typical * top)
@@ -186,7 +185,7 @@ class Trainer:
         firsts = np.arange(0, len(steps), every)
         lasts = np.minimum(firsts + every, len(steps)) - 1
         weights[lasts] = 1 - np.multiply.reduceat(1 - wanted, firsts)
-        self._samples += np.count_nonzero(weights)
+        self._samples += int(np.count_nonzero(weights))
         return weights
 
     def _set(self, task: Task) -> Any:

@@ -14,7 +14,7 @@ from downslope._checks import Array
 from downslope.line_search import Wolfe
 from downslope.linear._certificate import has_certificate, lower_bound
 from downslope.linear._preconditioner import Block, affords_covariances
-from downslope.linear._task import Task
+from downslope.linear._task import SMALL, Task
 from downslope.linear._threads import in_threads, serial_blas
 from downslope.solve._directions import Direction, conjugate_gradients
 from downslope.solve._domain import Domain
@@ -66,7 +66,11 @@ class _Direction(Direction):
         self._full = affords_covariances(problem.task)
         self._spread = problem.task.spread
         self._blocks: list[Block] = []
-        self._products = 0  # Since the blocks were measured.
+        # Measuring the blocks costs about this many products, so it waits until they are spent.
+        task, stored = problem.task, problem.task.total(float(problem.task.data.stored))
+        is_costly = self._full and stored >= SMALL
+        self._cost = min(300 * task.outputs * task.data.columns**2 / stored, 50) if is_costly else 0
+        self._products = self._cost
         self.damping, self.decrement = 1e-8, math.inf
 
     def _masses(self, point: _Fit, k: int) -> Array:
@@ -76,30 +80,57 @@ class _Direction(Direction):
         size = np.abs(point.slopes[k :: task.outputs])
         return np.asarray(task.weights * size * np.maximum(1 - size, 0))
 
+    def _prepare_blocks(self, point: _Fit, free: Array | None, damping: float) -> None:
+        task, offset = self._problem.task, self._rng.random()
+        stale = self._products >= self._cost
+        if not stale and free is None:
+            return
+        # The threads take whole classes if there are several, and else share the one block's rows.
+        threads = _core.thread_count() if self._cost and task.data.columns > 128 else 1
+        outer = threads if task.outputs > 1 and not task.is_distributed else 1
+
+        def prepare(k: int) -> Block:
+            if stale:
+                block = Block(task, self._masses(point, k), self._full, offset, threads // outer)
+            else:
+                block = self._blocks[k]
+            block.prepare(damping, None if free is None else task.data.unpack(free)[0][k])
+            return block
+
+        with serial_blas():
+            self._blocks = in_threads(prepare, range(task.outputs), outer)
+        self._products = 0 if stale else self._products
+
+    def choose_support(self, point: _Fit) -> _Fit:
+        """A proximal Newton step on the blocks, which may change many signs and bounds at once.
+
+        The step on a face cannot: among correlated features, cutting it off at zero ruins it.
+        """
+        problem, task, data = self._problem, self._problem.task, self._problem.task.data
+        if problem.domain.plain or not self._full:
+            return point
+        damping = self.damping * task.stiffness
+        self._prepare_blocks(point, None, damping)
+        w, slopes = data.unpack(point.x)[0], np.column_stack(data.unpack(point.gradient))
+        boxes = np.stack([data.unpack(bound)[0] for bound in task.bounds], axis=1)
+        moves = np.array(
+            [
+                b.proximal_step(damping, *own)
+                for b, *own in zip(self._blocks, w, slopes, boxes, strict=True)
+            ]
+        )
+        move = data.pack(moves[:, :-1], moves[:, -1])
+        for length in (1, 0.5, 0.2, 0.05, 0.01):
+            trial = problem.at(np.clip(_core.combine(1, point.x, length, move), *task.bounds))
+            if trial.value < point.value:
+                return trial
+        return point
+
     def propose(self, point: Point, free: Array | None) -> Array | None:
         assert isinstance(point, _Fit)
         problem, task, data = self._problem, self._problem.task, self._problem.task.data
         damping = self.damping * task.stiffness
-        # Measuring costs about as much as this many products, so do it when they have been spent.
-        cost = task.outputs * data.columns**2 * 300 / task.total(float(data.stored) + 1)
-        stale = not self._blocks or not self._full or self._products >= cost or cost > 1e3
-        offset = self._rng.random()
-
-        def prepare(k: int) -> Block:
-            block = (
-                Block(task, self._masses(point, k), self._full, offset)
-                if stale
-                else self._blocks[k]
-            )
-            block.prepare(damping, None if free is None else data.unpack(free)[0][k])
-            return block
-
-        if stale or free is not None:
-            threaded = self._full and data.columns > 128 and not task.is_distributed
-            with serial_blas():
-                threads = _core.thread_count() if threaded else 1
-                self._blocks = in_threads(prepare, range(task.outputs), threads)
-            self._products *= not stale
+        self._prepare_blocks(point, free, damping)
         rows = None if point.curvatures is None else np.flatnonzero(self._masses(point, 0))
         mean = task.columns.mean if task.fit_intercept else None
         # Adding one vector to every class changes no probability, and the optimum has none of it.
@@ -129,7 +160,7 @@ class _Direction(Direction):
             return guess
 
         right = -point.slope if free is None else -_core.multiply(point.slope, free)
-        forcing = min(0.3, max(math.sqrt(self.decrement / (point.value or 1)), 0.03))
+        forcing = min(0.3, max(math.sqrt(self.decrement / (abs(point.value) or 1)), 0.03))
         step = conjugate_gradients(product, right, forcing, 200, precondition).step
         self.decrement = max(_core.dot(right, step), 0)
         return step
@@ -155,14 +186,14 @@ class Newton:
         self.duals: Array | None = None
         self.objective = task.objective(self.model) if sharp else self._point.value
         self.gap, self._bound, self.done, self.converged = math.nan, 0.0, False, False
-        self._idle = 0
+        self._idle, self._blur = 0, 0.0
 
     def advance(self) -> None:
         task, problem, direction = self._task, self._problem, self._direction
         before, gap = self._point, self.gap
-        new = self._descent.step(before)
-        point = self._point = new if isinstance(new, _Fit) else before
-        short = new is None or self._descent.last_length < 0.3
+        new = self._descent.step(point := direction.choose_support(before))
+        point = self._point = new if isinstance(new, _Fit) else point
+        short = new is None or self._descent.last_length < 0.02
         direction.damping = min(max(direction.damping * (8 if short else 0.25), 1e-14), 1e3)
 
         objective, blur, drift = point.value, 0.0, 0.0
@@ -180,13 +211,18 @@ class Newton:
             self.gap = max(self.objective - self._bound, 0.0)
             self.converged = self.gap <= allowed
         else:
-            self.converged = max(100 * remaining, 2 * blur) <= allowed
+            # A sharp envelope makes Newton's step short even where the slopes are out of balance.
+            enough = problem.smoothing * (allowed / task.score_scale) ** 2 or math.inf
+            balanced = direction.decrement <= max(enough, point.noise)
+            self.converged = balanced and max(100 * remaining, 2 * blur) <= allowed
 
         self._idle = (
             0 if before.value - point.value > point.noise or self.gap < gap else self._idle + 1
         )
-        if blur > max(allowed / 4, point.noise) and remaining <= max(drift, blur / 10):
+        if blur > max(allowed / 4, point.noise) and remaining <= 0.002 * max(drift, blur):
             problem.anchors = point.slopes
-            problem.smoothing = max(problem.smoothing / 4, 1e-9 / task.stiffness)
+            if blur > self._blur / 4:  # Moving the anchors alone is too slow.
+                problem.smoothing = max(problem.smoothing / 4, 1e-9 / task.stiffness)
+            self._blur = blur
             self._point, self._idle = problem.at(point.x), 0
         self.done = self.converged or self._idle >= 5

@@ -14,6 +14,8 @@ from downslope._checks import Array
 from downslope.linear._data import Data
 from downslope.sets import Box, _is_built_in, _Projects, _Set
 
+SMALL = 2**18  # Stored entries, below which exactness costs nothing and threads gain nothing.
+
 
 class Loss(NamedTuple):
     kernel: str
@@ -34,9 +36,12 @@ class Solver(Protocol):
     model: Array  # The best so far.
     objective: float
     gap: float  # NaN where there is none.
-    duals: Array | None
     done: bool
     converged: bool
+
+    @property
+    def duals(self) -> Array | None:
+        """The loss's slopes, for a warm start."""
 
     def advance(self) -> None:
         """One epoch, or one outer iteration."""
@@ -87,8 +92,7 @@ class Task:
     def columns(self) -> Columns:
         # Sums about one of the rows keep their digits when a feature's mean dwarfs its spread.
         data = self.data
-        first = data.dense_rows(np.arange(min(1, data.rows))).sum(axis=0, dtype=np.float64)
-        shift = self.total(first) / self.total(float(data.rows > 0))
+        shift = self.total(data.first_row()) / self.total(float(data.rows > 0))
         presence, linear, square = self.total(data.matrix.moments(self.weights, shift).sum(axis=0))
         presence[presence > 1 - 1e-11] = 1
         offset = linear - shift * (1 - presence)
@@ -114,6 +118,11 @@ class Task:
         _, mean, variance = self.columns
         centred = mean**2 > variance
         return np.where(centred, mean, 0), np.flatnonzero(centred)
+
+    def entry_squares(self, means: Array) -> Array:
+        """The mean square of each feature's entries where it has any, less these means."""
+        presence, mean, variance = self.columns
+        return np.asarray((variance + (mean - means) ** 2) / np.maximum(presence, 1e-300))
 
     @cached_property
     def score_scale(self) -> float:

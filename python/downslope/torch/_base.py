@@ -49,8 +49,8 @@ class Optimizer(torch.optim.Optimizer):
             self.param_groups.pop()
             raise
 
-    @torch._disable_dynamo
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
+    @torch._compile._disable_dynamo
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Take one step on every parameter that has a gradient."""
         if self._swapped:
             raise RuntimeError("cannot step inside use_averaged(): the parameters hold the average")
@@ -113,7 +113,8 @@ class Optimizer(torch.optim.Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Copy in this class's state, or its namesake's in torch.optim, after checking it."""
-        before, given = dict(vars(self)), {}
+        before = dict(vars(self))
+        given: dict[str, Any] = {}
 
         def finish(_: torch.optim.Optimizer) -> None:
             for old, new in zip(before["param_groups"], self.param_groups, strict=True):
