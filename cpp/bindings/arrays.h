@@ -72,8 +72,9 @@ class Layout {
 struct Extent {
   std::uintptr_t begin, end;
 
-  explicit Extent(const py::array& array)
-      : begin(reinterpret_cast<std::uintptr_t>(array.data())), end(begin + array.nbytes()) {}
+  Extent(const void* data, std::size_t bytes)
+      : begin(reinterpret_cast<std::uintptr_t>(data)), end(begin + bytes) {}
+  explicit Extent(const py::array& array) : Extent(array.data(), array.nbytes()) {}
 
   bool overlaps(Extent other) const {
     return begin < other.end && other.begin < end && begin != end && other.begin != other.end;

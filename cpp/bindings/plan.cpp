@@ -46,8 +46,7 @@ void Plan::check_unchanged() const {
   for (const Slot& slot : slots_) slot.check_unchanged();
 }
 
-bool Plan::is_written(const py::array& array) const {
-  const Extent extent(array);
+bool Plan::is_written(Extent extent) const {
   const auto next = std::partition_point(written_.begin(), written_.end(),
                                          [&](Extent other) { return other.end <= extent.begin; });
   return next != written_.end() && next->overlaps(extent);
@@ -67,7 +66,7 @@ std::size_t Plan::take(const py::sequence& gradients) {
     const bool idle = gradient.is_none();
     if (idle) {
       slot.take_nothing();
-    } else if (!slot.take_dense(gradient) || is_written(gradient)) {
+    } else if (!slot.take_dense(gradient) || is_written(slot.dense_gradient())) {
       gradient = convert_(i, gradient);
       if (py::isinstance<py::tuple>(gradient)) {
         const auto [indices, rows] = gradient.cast<std::pair<py::array, py::array>>();

@@ -27,7 +27,7 @@ class Plan {
 
  private:
   std::size_t take(const py::sequence& gradients);
-  bool is_written(const py::array& array) const;
+  bool is_written(Extent extent) const;
   Pass pass_over(const std::vector<Job*>& jobs);
   Norm whole_norm(SumOfSquares sums) const;
   bool any_nonfinite() const;

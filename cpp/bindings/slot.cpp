@@ -1,5 +1,7 @@
 #include "bindings/slot.h"
 
+#include "bindings/tensors.h"
+
 namespace downslope {
 namespace {
 
@@ -92,7 +94,14 @@ void Slot::take_nothing() {
 }
 
 bool Slot::take_dense(py::handle gradient) {
-  if (!is_plain_array(gradient)) return false;
+  if (!is_plain_array(gradient)) {
+    const std::optional<Tensor> tensor = tensor_of(gradient);
+    void* const data = tensor ? data_if_like(*tensor, layout_) : nullptr;
+    take_nothing();
+    job.gradient = {data,
+                    job.weights.storage == Storage::bfloat16 ? Storage::bfloat16 : Storage::native};
+    return data;
+  }
   const auto array = py::reinterpret_borrow<py::array>(gradient);
   if (!layout_.matches(array)) return false;
   take_nothing();

@@ -20,6 +20,7 @@ class Slot {
   bool take_dense(py::handle gradient);  // False if it is not laid out as the weights are.
   void take_rows(py::handle indices, py::handle values);
   void take_nothing();
+  Extent dense_gradient() const { return {job.gradient.data, extents_[0].end - extents_[0].begin}; }
 
   void project_proposal(Workspace& workspace);  // Onto a built-in set. Needs no GIL.
 

@@ -50,12 +50,16 @@ def make_plan(
     keywords: Mapping[str, Any],
     seeds: Sequence[int] | None = None,
     reduce: Callable[[list[float]], list[float]] | None = None,
+    read: Callable[[int, Any], object] = lambda index, gradient: gradient,
 ) -> _core.Plan:
+    """`reduce` adds up norms over ranks. `read` turns a foreign gradient into an array or Rows."""
     options = whole_step_options(keywords)
     check_disjoint(parameters)
     allocate_state(parameters)
     slots = list(map(Parameter.slot, parameters, seeds or range(len(parameters))))
-    return _core.Plan(slots, lambda i, grad: convert(parameters[i], grad), *options, reduce)
+    return _core.Plan(
+        slots, lambda i, grad: convert(parameters[i], read(i, grad)), *options, reduce
+    )
 
 
 def nonfinite_error(plan: _core.Plan, parameters: Sequence[Parameter]) -> FloatingPointError:

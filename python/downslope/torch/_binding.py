@@ -1,5 +1,6 @@
 """An optimizer's tensors, bound to a plan, and the checks that they are still the same."""
 
+import functools
 import itertools
 import operator
 from collections.abc import Callable, Mapping
@@ -7,6 +8,7 @@ from typing import Any
 
 import torch
 
+from downslope import _core
 from downslope._checks import number
 from downslope.optimizers._base import make_plan, nonfinite_error
 from downslope.optimizers._settings import (
@@ -99,7 +101,9 @@ class Binding:
         if track or limit < float("inf") or mode.name == "SKIP":
             reduce = _sharding.norm_reducer(self._params, optimizer._zero_group)
         self._parameters = [tensor.parameter for tensor in self.tensors]
-        self.plan = make_plan(self._parameters, whole, seeds, reduce)
+        self.plan = make_plan(
+            self._parameters, whole, seeds, reduce, functools.partial(_read, self.tensors)
+        )
 
         for tensor, own in zip(self.tensors, keywords, strict=True):
             if views := tensor.publish_state(state.get(tensor.param, {}), own):
@@ -107,7 +111,7 @@ class Binding:
         self._active = [tensor.param for tensor in self.tensors]
         optimizer._stepped = set(self._active)
         self._staged = [tensor for tensor in self.tensors if tensor.staged]
-        self._all_plain = all(tensor.is_plain for tensor in self.tensors)
+        self._indirect = [k for k, tensor in enumerate(self.tensors) if not tensor.is_plain]
         self._sharded = any(map(_sharding.is_dtensor, self._active))
         self._entries = self._state_entries(state)
         arrays = [
@@ -122,10 +126,9 @@ class Binding:
     def _state_entries(state: Any) -> list[Any]:
         return list(_flatten(map(dict.values, state.values())))
 
-    def _current_places(self) -> list[Any]:
-        tensors = list(map(_sharding.local, self._watched)) if self._sharded else self._watched
-        strides = map(torch.Tensor.stride, tensors[: len(self._active)])
-        return [*map(torch.Tensor.data_ptr, tensors), *strides]
+    def _current_places(self) -> bytes:
+        watched = self._watched
+        return _core.fingerprint(list(map(_sharding.local, watched)) if self._sharded else watched)
 
     def is_current(self, optimizer: Any) -> bool:
         """Whether no tensor has been added, replaced or moved. Also takes the groups' numbers."""
@@ -141,18 +144,12 @@ class Binding:
             )
         )
 
-    def _gradients(self, grads: list[Any]) -> list[Any]:
-        if self._all_plain:
-            try:
-                return [None if grad is None else grad.numpy() for grad in grads]
-            except (TypeError, RuntimeError):
-                pass  # One is sparse, or part of a graph.
-        pairs = zip(self.tensors, grads, strict=True)
-        return [None if grad is None else tensor.gradient(grad) for tensor, grad in pairs]
-
     def step(self) -> None:
-        grads = list(map(_grad_of, self._active))
-        arrays = self._gradients(grads)
+        arrays = grads = list(map(_grad_of, self._active))
+        if self._indirect:
+            arrays = grads.copy()
+            for k in self._indirect:
+                arrays[k] = None if grads[k] is None else self.tensors[k].gradient(grads[k])
         for tensor in self._staged:
             tensor.weights.copy_(tensor.own)
         try:
@@ -166,6 +163,10 @@ class Binding:
             torch.autograd.graph.increment_version(moved)
         if not finite:
             raise nonfinite_error(self.plan, self._parameters)
+
+
+def _read(tensors: list[BoundTensor], index: int, gradient: Any) -> object:
+    return tensors[index].gradient(gradient) if isinstance(gradient, torch.Tensor) else gradient
 
 
 def _same(these: list[Any], those: list[Any]) -> bool:

@@ -55,8 +55,8 @@ class BoundTensor:
         self.staged = not array.flags.forc
         self.parameter = Parameter(name, array.copy() if self.staged else array, settings)
         self.weights = self._as_tensor(self.parameter.weights)
-        # Whether `grad.numpy()` is all that a dense gradient needs.
-        self.is_plain = self._axes is None and local(param) is param and array.dtype != BFLOAT16
+        # Whether the plan can read a gradient with the same strides as it is.
+        self.is_plain = self._axes is None and local(param) is param
 
     def _as_tensor(self, array: Array) -> torch.Tensor:
         array = array if self._axes is None else array.transpose(np.argsort(self._axes))
