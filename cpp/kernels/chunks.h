@@ -11,11 +11,18 @@ namespace downslope::DOWNSLOPE_ISA {
 struct Share {
   size_t first, last;
   Tally* tallies;  // Indexed by the job's own chunk numbers.
-  bool streams;    // The pass is larger than the caches, so prefetching pays.
+  bool streams;    // The pass is large enough for prefetching to pay.
 };
 
-constexpr size_t kJobOverhead = 128;          // What starting on an array costs, in values.
-constexpr size_t kStreamingValues = 1 << 21;  // For each worker.
+constexpr size_t kJobOverhead = 128;  // What starting on an array costs, in values.
+
+// Prefetching pays beyond this many values a worker. Narrow vectors are busy enough until the data
+// leave the last cache, and wide ones wait as soon as they leave the second.
+#if defined(__AVX512F__)
+constexpr size_t kStreamingValues = 1 << 16;
+#else
+constexpr size_t kStreamingValues = 1 << 21;
+#endif
 
 // Calls body(job, share) so that each worker gets one stretch of the whole range, the same stretch
 // in every step. Returns the sum of the tallies, if the body was to fill them.

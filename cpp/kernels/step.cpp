@@ -141,25 +141,36 @@ template <class T, class Rule>
 }
 
 template <class T, class Rule>
-[[gnu::noinline]] void sweep_share(const Pass& pass, Job& job, const Share share,
-                                   const Rule& rule) {
-  if (share.first == 0) {
-    job.carry = rule.carry;
-    job.threshold = rule.gain * job.group->l1;
-  }
-  size_t begin = share.first * kChunk;
-  const size_t end = min(job.count, share.last * kChunk);
-  if (is_plain(pass, job)) begin = sweep_plain<T>(pass, job, rule, share.streams, begin, end);
-  if (begin == end) return;
-
+[[gnu::noinline]] void sweep_any(const Pass& pass, Job& job, const Rule& rule, const Share share,
+                                 size_t begin, size_t end) {
   const Sweep<T, Rule, false> sweep(pass, job, rule, share.streams);
-  for (size_t chunk = begin / kChunk; chunk < share.last; ++chunk) {
+  for (size_t chunk = begin / kChunk; chunk * kChunk < end; ++chunk) {
     Tally tally{};
     each_block_of<T>(job, max(begin, chunk * kChunk), min(end, (chunk + 1) * kChunk),
                      [&](size_t at, size_t from, auto n, size_t ahead)
                          DOWNSLOPE_LAMBDA { sweep(at, from, n, ahead, tally); });
     if (pass.track_step) share.tallies[chunk] = tally;
   }
+}
+
+template <class T, class Rule>
+void sweep_share(const Pass& pass, Job& job, const Share share, const Rule& rule) {
+  if (share.first == 0) {
+    job.carry = rule.carry;
+    job.threshold = rule.gain * job.group->l1;
+  }
+  size_t begin = share.first * kChunk;
+  const size_t end = min(job.count, share.last * kChunk);
+  if (is_plain(pass, job)) {
+    // NumPy aligns to 16 bytes, so wide accesses would straddle cache lines. Step up to the first.
+    const size_t head = -reinterpret_cast<std::uintptr_t>(job.weights.data) % 64 / sizeof(T);
+    if (head > 0 && end - begin >= kChunk) {
+      sweep_any<T>(pass, job, rule, share, begin, begin + head);
+      begin += head;
+    }
+    begin = sweep_plain<T>(pass, job, rule, share.streams, begin, end);
+  }
+  if (begin < end) sweep_any<T>(pass, job, rule, share, begin, end);
 }
 
 template <class T>

@@ -132,9 +132,10 @@ def check_disjoint(parameters: Sequence[Parameter]) -> None:
 def allocate_state(parameters: Sequence[Parameter]) -> None:
     """Give each parameter the state arrays that it lacks, from one block of memory.
 
-    One block gets huge pages even when the arrays are small. Each array starts a cache line. Large
-    ones also start a quarter of a page apart from their weights and from each other: streams at one
-    offset in their pages compete for the same cache sets, which costs a fifth of the speed.
+    One block gets huge pages even when the arrays are small. Small arrays start a cache line. Large
+    ones share their weights' place in a line, and lie a quarter of a page apart from them and from
+    each other: streams at one offset in their pages compete for the same cache sets, which costs a
+    fifth of the speed.
     """
     line, page = 64, 4096
     placed, end = [], 0
@@ -143,9 +144,9 @@ def allocate_state(parameters: Sequence[Parameter]) -> None:
             if name in p.state:
                 continue
             size = p.weights.size * dtype.itemsize
-            if size >= 4 * page:
-                end += (_address(p.weights) + k * page // 4 - end) % page
             start = end + -end % line
+            if size >= 4 * page:
+                start += (_address(p.weights) // 8 * 8 + k * page // 4 - start) % page
             placed.append((p, name, dtype, start))
             end = start + size
     block = np.zeros(end + page, np.uint8)

@@ -27,6 +27,8 @@ class Tree:
         """The values of a structure like this one, in the order of `keys`."""
         if self.kind is None:
             return (tree,)
+        if type(tree) is self.kind is not dict and len(tree) == len(self.keys):
+            return tree  # type: ignore[no-any-return]
         if self.kind is dict:
             if type(tree) is dict and len(tree) == len(self.keys):
                 try:
