@@ -3,6 +3,7 @@ project(downslope LANGUAGES CXX)
 
 option(DOWNSLOPE_OPENMP "Use OpenMP threads where the compiler has them" ON)
 option(DOWNSLOPE_WERROR "Treat compiler warnings as errors" OFF)
+option(DOWNSLOPE_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -15,11 +16,17 @@ set(CMAKE_INTERPROCEDURAL_OPTIMIZATION OFF)
 include_directories(cpp)
 add_compile_options(-Wall -Wextra -Wshadow $<$<BOOL:${DOWNSLOPE_WERROR}>:-Werror>)
 
+if(DOWNSLOPE_SANITIZE)
+  set(CMAKE_CXX_FLAGS_RELEASE "-O1 -g1")
+  add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS)
+  add_link_options(-fsanitize=address,undefined)
+endif()
+
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
 
 file(GLOB common_sources CONFIGURE_DEPENDS cpp/runtime/*.cpp cpp/bindings/*.cpp)
-pybind11_add_module(_core ${common_sources})
+pybind11_add_module(_core NO_EXTRAS ${common_sources})
 target_compile_definitions(_core PRIVATE
   DOWNSLOPE_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")
 install(TARGETS _core DESTINATION downslope)

@@ -7,7 +7,8 @@ export PATH := $(BIN):$(PATH)
 CPP := $(shell find cpp bench -name '*.cpp' -o -name '*.h')
 PIP := $(BIN)/python -m pip install --quiet
 
-.PHONY: run test lint format bench build clean
+.PHONY: run test test-sanitize test-clang test-serial test-aarch64 test-packaging
+.PHONY: lint format bench build clean
 .PRECIOUS: $(VENV)/group-%
 
 run: $(VENV)/group-run build
@@ -15,6 +16,12 @@ run: $(VENV)/group-run build
 
 test: $(VENV)/group-test build
 	$(BIN)/python -m pytest $(ARGS)
+
+test-sanitize test-clang test-serial: test-%: $(VENV)/group-test
+	.ci/variant $* $(ARGS)
+
+test-aarch64 test-packaging: test-%: $(VENV)/group-build
+	.ci/$* $(ARGS)
 
 lint: $(VENV)/group-test $(VENV)/group-lint build
 	$(BIN)/ruff check .

@@ -1,0 +1,254 @@
+"""Seeded hostile input to every public entry point: the right result, or a clear error."""
+
+import contextlib
+import copy
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy import sparse
+
+import downslope as ds
+from downslope.linear import LinearClassifier, LinearRegressor
+from support import LOCAL_METHODS, RULES, build, everything, run_python, shifted
+
+REFUSALS = (TypeError, ValueError, IndexError, FloatingPointError)
+DTYPES = ["f4", "f8", "f4", "f8", ">f8", "f2", "g", "i1", "i8", "u2", "u8", "?", "c8", "O", "U3"]
+EXTREMES = [np.nan, np.inf, -np.inf, 0, 1e-320, 1e-42, 3e38, -1e308, 2**31, -1]
+JUNK = [None, "1", b"", {}, [], [[]], [1, [2]], 1j, -1, 0, 0.5, 2**70, np.nan, True, len, object()]
+seeds = pytest.mark.parametrize("seed", range(4))
+
+
+def pick(rng, options):
+    return options[rng.integers(len(options))]
+
+
+def some_shape(rng):
+    return tuple(pick(rng, [0, 1, 1, 2, 3, 7, 65]) for _ in range(pick(rng, [0, 1, 1, 2, 2, 3])))
+
+
+def hostile(rng, shape, values=None):
+    """Mostly an array of this shape, with any dtype and strides, and now and then wild entries."""
+    if rng.random() < 0.04:
+        return pick(rng, JUNK)
+    if values is None or rng.random() < 0.1:
+        values = 3 * rng.standard_normal(some_shape(rng) if rng.random() < 0.1 else shape)
+    array = np.array(values, np.float64)
+    if rng.random() < 0.25:
+        array[rng.random(array.shape) < 0.3] = pick(rng, EXTREMES)
+    with np.errstate(all="ignore"):
+        array = array.astype(pick(rng, DTYPES))
+    if array.ndim == 0 or array.dtype == object:
+        return array
+    layouts = [
+        lambda: array,
+        lambda: array.copy("F"),
+        lambda: array[::-1].copy()[::-1],
+        lambda: array.repeat(2, axis=-1)[..., ::2],
+        lambda: np.broadcast_to(array[:1], array.shape),
+        lambda: shifted(array, 1),
+        lambda: np.ma.masked_invalid(array) if array.dtype.kind == "f" else array,
+        array.tolist,
+    ]
+    return pick(rng, layouts)()
+
+
+def clean(value):
+    """The same numbers, as a plain array in the precision that the library computes in."""
+    array = np.asarray(value)
+    return np.array(array, np.float32 if array.dtype.char == "f" else np.float64, order="C")
+
+
+@contextlib.contextmanager
+def refusing_clearly():
+    """A refusal must come from a check on the caller's input, not from inside the kernels."""
+    try:
+        with np.errstate(all="ignore"):
+            yield
+    except REFUSALS as error:
+        if any(text in str(error) for text in ("a kernel was", "incompatible", "domain error")):
+            raise
+
+
+def some_set(rng, shape):
+    size, axis = pick(rng, [1, 0, 1e-30, 1e30, 2.5]), pick(rng, [None, None, 0, -1, 2])
+    makers = [
+        ds.sets.NonNegative,
+        lambda: ds.sets.Box(hostile(rng, shape), pick(rng, [np.inf, 20])),
+        lambda: pick(rng, [ds.sets.L1Ball, ds.sets.L2Ball, ds.sets.Simplex])(size, axis),
+        lambda: pick(rng, [ds.sets.L1Ball, ds.sets.Simplex])(size, axis),
+        lambda: pick(rng, [ds.sets.Halfspace, ds.sets.Hyperplane])(hostile(rng, shape), size),
+    ]
+    return pick(rng, makers)()
+
+
+@seeds
+def test_steps(seed, isa):
+    rng, stepped = np.random.default_rng(seed), 0
+    for _ in range(400):
+        shape, rule = some_shape(rng), pick(rng, list(RULES))
+        with refusing_clearly():
+            options = {
+                "clip_norm": 1.0,
+                "l1": 0.1,
+                "average": ds.Polyak(),
+                "track": True,
+                "state_dtype": "bfloat16",
+                "on_nonfinite": pick(rng, ["skip", "propagate"]),
+                "project": some_set(rng, shape) if rng.random() < 0.5 else None,
+            }
+            keywords = {name: value for name, value in options.items() if rng.random() < 0.3}
+            opt = build(rule, [hostile(rng, shape)], **keywords)
+            twin, before = copy.deepcopy(opt), everything(opt)
+            gradient = hostile(rng, shape)
+            if rng.random() < 0.3:
+                indices = hostile(rng, (3,), rng.integers(-1, 4, 3))
+                gradient = ds.Rows(indices, hostile(rng, (3, *shape[1:])))
+            try:
+                opt.step([gradient])
+            except (TypeError, ValueError, IndexError):
+                assert everything(opt) == before
+                raise
+            if gradient is not None and not isinstance(gradient, ds.Rows):
+                twin.step([clean(gradient)])
+                assert_array_equal(opt.params[0], twin.params[0])
+                stepped += 1
+    assert stepped > 10
+
+
+@seeds
+def test_sets_and_losses(seed, isa):
+    rng, answered = np.random.default_rng(seed), 0
+    losses = [getattr(ds.losses, name)() for name in ds.losses.__all__]
+    for _ in range(600):
+        shape = some_shape(rng)
+        with refusing_clearly():
+            region, x = some_set(rng, shape), hostile(rng, shape)
+            region.contains(x)
+            expected = region.project(clean(x))
+            nearest = region.project(x, pick(rng, [None, None, x, hostile(rng, shape)]))
+            if nearest.dtype == expected.dtype:
+                slack = 1e-4 * np.abs(expected[np.isfinite(expected)]).max(initial=1e-30)
+                assert_allclose(nearest, expected, atol=slack)
+            answered += 1
+        with refusing_clearly():
+            loss, pred = pick(rng, losses), hostile(rng, shape)
+            labels = pick(rng, [rng.choice([-1, 1], shape), rng.integers(3, size=shape[:1])])
+            y, weights = hostile(rng, shape, labels), pick(rng, [None, hostile(rng, shape[:1])])
+            value = loss.value(y, pred, sample_weight=weights)
+            assert_allclose(value, loss.value(clean(y), clean(pred), sample_weight=weights))
+            if hasattr(loss, "gradient"):
+                loss.gradient(y, pred, pick(rng, [None, pred, y, hostile(rng, shape)]))
+            if hasattr(loss, "subdifferential"):
+                loss.subdifferential(y, pred, sample_weight=weights)
+            answered += 1
+    assert answered > 100
+
+
+@seeds
+def test_minimize(seed):
+    rng = np.random.default_rng(seed)
+    for _ in range(250):
+        shape, scale, fault = some_shape(rng)[:2], pick(rng, [1, 1e-200, 1e200, 0]), rng.random()
+
+        def fun(x, scale=scale, fault=fault):
+            value, gradient = scale * np.sum((x - 1) ** 2), 2 * scale * (x - 1)
+            if rng.random() < fault - 0.7:
+                return pick(rng, EXTREMES), gradient
+            return value, hostile(rng, x.shape) if rng.random() < fault - 0.9 else gradient
+
+        with refusing_clearly():
+            limit = pick(rng, [ds.Inequality, ds.Equality])(lambda x, s=scale: s * (x.sum() - 1))
+            result = ds.minimize(
+                fun,
+                hostile(rng, shape),
+                jac=True,
+                method=pick(rng, [*LOCAL_METHODS, "auto", "auto"]),
+                project=some_set(rng, shape) if rng.random() < 0.3 else None,
+                l1=pick(rng, [0, 0, 0, 0.1]),
+                line_search=pick(rng, [None] * 8 + ["armijo", "goldstein", "wolfe", "exact"]),
+                constraints=pick(rng, [(), (), limit]),
+                max_iter=20,
+            )
+            assert not result.success or np.isfinite([result.fun, *result.x.flat]).all()
+
+
+@seeds
+@pytest.mark.filterwarnings("ignore")
+def test_linear_models(seed, isa):
+    rng, fitted = np.random.default_rng(seed), 0
+    for _ in range(150):
+        shape = pick(rng, [1, 2, 9, 40]), pick(rng, [1, 3, 17])
+        with refusing_clearly():
+            model = pick(
+                rng,
+                [
+                    LinearClassifier(pick(rng, ["log_loss", "hinge", "squared_hinge"])),
+                    LinearRegressor(pick(rng, ["squared_error", "huber", "quantile"])),
+                ],
+            ).set_params(
+                solver=pick(rng, ["auto", "auto", "dual", "sgd", "adam"]),
+                alpha=pick(rng, [0, 1e-4, 1e-300, 1e30]),
+                l1_ratio=pick(rng, [0, 0.5, 1]),
+                project=some_set(rng, shape[1:]) if rng.random() < 0.2 else None,
+                fit_intercept=rng.random() < 0.7,
+                average=rng.random() < 0.2,
+                max_iter=5,
+                random_state=0,
+            )
+            X = hostile(rng, shape) if rng.random() < 0.6 else rng.integers(2, size=shape) * 1.0
+            if rng.random() < 0.4:
+                X = pick(rng, [sparse.csr_array, sparse.csc_array])(clean(X).reshape(shape))
+                if X.nnz and rng.random() < 0.4:
+                    pick(rng, [X.indices, X.indptr])[-1] = pick(rng, [-1, 0, 1, 2**31 - 1])
+            y = rng.integers(3, size=shape[0])
+            y = pick(rng, [y, y, hostile(rng, shape[:1], y)])
+            weights = pick(
+                rng, [None, None, rng.integers(2, size=shape[0]), hostile(rng, shape[:1])]
+            )
+            model.fit(X, y, weights)
+            assert np.isfinite(model.coef_).all()
+            assert len(model.predict(X)) == len(y)
+            fitted += 1
+    assert fitted > 15
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        *(getattr(module, name) for module in (ds.schedules, ds.stop) for name in module.__all__),
+        *(getattr(ds.init, name) for name in ds.init.__all__),
+        *(getattr(ds.diagnostics, name) for name in ds.diagnostics.__all__),
+        *(ds.line_search.Wolfe, ds.line_search.Exact().search, ds.EMA, ds.SWA, ds.Polyak),
+        *(ds.set_num_threads, ds.train, ds.scipy_method, ds.Inequality, ds.Monitor().update),
+    ],
+    ids=lambda call: call.__name__,
+)
+def test_junk_arguments(call, rng):
+    """Any other exception, or a crash, fails."""
+    refused = 0
+    for _ in range(300):
+        pool = [*JUNK, hostile(rng, (2, 2)), hostile(rng, (2,)), (2, 3), 1, 3]
+        with refusing_clearly():
+            refused += 1
+            call(*(pick(rng, pool) for _ in range(rng.integers(1, 4))))
+            refused -= 1
+    assert refused > 0
+
+
+@pytest.mark.memory
+def test_a_million_steps_leave_memory_flat():
+    code = """
+        import resource
+        params = {"a": np.ones(70, np.float32), "b": np.ones((4, 2))}
+        simplex = {"a": {"project": ds.sets.Simplex(), "average": ds.EMA()}}
+        opt = ds.Adam(params, ds.schedules.InverseSqrt(0.1), clip_norm=1, overrides=simplex)
+        for steps in (10**4, 10**6):
+            for t in range(steps):
+                odd = t % 10 == 0
+                rows = ds.Rows([1], [[1, 2]]) if odd else None
+                opt.step({"a": np.ones(70, np.float64 if odd else np.float32), "b": rows})
+            print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+    """
+    early, late = map(int, run_python(code).split())
+    assert late - early < 1000  # Kilobytes: a byte a step.
