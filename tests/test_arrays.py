@@ -199,6 +199,7 @@ def test_a_step_allocates_no_array():
     assert peak < 4096
 
 
+@pytest.mark.memory
 def test_a_step_does_not_raise_the_peak_memory():
     growth = run_python("""
         import resource

@@ -158,7 +158,7 @@ def test_minimize(seed):
             return value, hostile(rng, x.shape) if rng.random() < fault - 0.9 else gradient
 
         with refusing_clearly():
-            limit = pick(rng, [ds.Inequality, ds.Equality])(lambda x, s=scale: s * (x.sum() - 1))
+            limit = pick(rng, [ds.Inequality, ds.Equality])(lambda x: x.sum() - 1, np.ones_like)
             result = ds.minimize(
                 fun,
                 hostile(rng, shape),

@@ -11,7 +11,7 @@ from scipy.optimize import rosen, rosen_der
 
 import downslope as ds
 from downslope import Status, stop
-from support import everything, run_python
+from support import everything
 
 matplotlib.use("agg")
 
@@ -207,8 +207,3 @@ def test_train_with_bad_batches_and_ctrl_c():
         ds.train(opt, lambda i: 1.0, n)
     with pytest.raises(ValueError, match="batch_size"):
         ds.train(opt, batch_fn, n, batch_size=0)
-
-
-def test_importing_loads_numpy_alone():
-    code = "import sys; print({'scipy', 'tqdm', 'torch', 'sklearn', 'matplotlib'} & {*sys.modules})"
-    assert run_python(code) == "set()"

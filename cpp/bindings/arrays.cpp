@@ -36,7 +36,7 @@ const void* readable(py::handle object, Element element, std::size_t size) {
   if (py::isinstance<py::array>(object)) {
     const auto array = py::reinterpret_borrow<py::array>(object);
     if (element_of(array) == element && std::size_t(array.size()) == size &&
-        (array.flags() & kContiguous) && (size == 0 || is_aligned(array))) {
+        (array.flags() & kContiguous) && is_aligned(array)) {
       return array.data();
     }
   }

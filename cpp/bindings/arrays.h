@@ -24,7 +24,8 @@ inline Element real_element(bool is_double) {
   return is_double ? Element::float64 : Element::float32;
 }
 inline bool is_aligned(const py::array& array) {
-  return reinterpret_cast<std::uintptr_t>(array.data()) % array.itemsize() == 0;
+  return reinterpret_cast<std::uintptr_t>(array.data()) % array.itemsize() == 0 ||
+         array.size() == 0;
 }
 
 // An ndarray itself. Subclasses, such as masked arrays, may mean something else by their data.

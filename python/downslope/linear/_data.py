@@ -6,7 +6,7 @@ import numpy as np
 from scipy import sparse
 
 from downslope import _core
-from downslope._checks import Array, Order, packed
+from downslope._checks import FLOATS, Array, Order, packed
 
 _MESSAGES = {
     _core.Defect.row_starts: "X is a malformed CSR matrix: indptr must rise from 0 to len(data)",
@@ -24,7 +24,9 @@ def check_structure(X: Any) -> None:
         return
     if X.format == "coo":
         type(X)((X.data, (X.row, X.col)), X.shape)
-    elif X.format in ("csc", "bsr") or (X.format == "csr" and X.dtype.kind != "f"):
+    elif X.format in ("csc", "bsr") or (X.format == "csr" and X.dtype not in FLOATS):
+        if X.indptr[0] != 0 or (X.indptr[1:] < X.indptr[:-1]).any():  # SciPy's check can skip this.
+            raise ValueError(f"X is a malformed {X.format.upper()} matrix: indptr must rise from 0")
         type(X)((X.data, X.indices, X.indptr), X.shape).check_format(full_check=True)
 
 
