@@ -1,0 +1,61 @@
+"""Every code block of the manual runs, every link leads somewhere, and every example works."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from support import run_python
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def code_of(page):
+    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.M | re.S))
+
+
+@pytest.mark.parametrize("page", filter(code_of, PAGES), ids=lambda page: page.name)
+def test_code_blocks(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    code = f"{code_of(page)}\nprint('finished')"
+    assert run_python(code, imports="", MPLBACKEND="agg").endswith("finished")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.M)
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("digits", r"(?s)ISA: .*threads: (.*9[6-9]\.\d% +\d+ µs){6}"),
+        ("portfolio", r"8\.00% .* 50\.0% +50\.0%"),
+        ("svm", r"support vector 23: "),
+        ("valley", r"minimum, condition number 2508"),
+    ],
+)
+def test_examples(name, expected, tmp_path):
+    arguments = [str(ROOT / "examples" / f"{name}.py"), str(tmp_path / "picture.png")]
+    code = f"sys.argv = {arguments}; runpy.run_path(sys.argv[0], run_name='__main__')"
+    assert re.search(expected, run_python(code, imports="import runpy, sys", MPLBACKEND="agg"))
+
+
+@pytest.mark.parametrize(
+    ("module", "package", "code"),
+    [
+        ("torch", "torch", "import downslope.torch"),
+        ("sklearn", "scikit-learn", "ds.linear"),
+        ("mpi4py", "mpi4py", "ds.distributed"),
+        ("matplotlib", "matplotlib", "ds.minimize(np.square, 1).history.plot()"),
+    ],
+)
+def test_a_missing_extra_is_named(module, package, code):
+    done = run_python(f"import sys; sys.modules['{module}'] = None; {code}", check=False)
+    assert done.stderr.endswith(f"pip install {package}\n")
