@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.20...4.0)
 project(downslope LANGUAGES CXX)
 
 option(DOWNSLOPE_OPENMP "Use OpenMP threads where the compiler has them" ON)
+option(DOWNSLOPE_AVX "On x86-64, build AVX2 and AVX-512 kernels too" ON)
 option(DOWNSLOPE_WERROR "Treat compiler warnings as errors" OFF)
 option(DOWNSLOPE_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
 
@@ -12,6 +13,12 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 # Link-time optimization could move code between instruction sets.
 set(CMAKE_INTERPROCEDURAL_OPTIMIZATION OFF)
+
+include(CheckCXXSymbolExists)
+check_cxx_symbol_exists(__x86_64__ "" DOWNSLOPE_X86)
+if(DOWNSLOPE_AVX AND DOWNSLOPE_X86)
+  add_compile_definitions(DOWNSLOPE_AVX)
+endif()
 
 include_directories(cpp)
 add_compile_options(-Wall -Wextra -Wshadow $<$<BOOL:${DOWNSLOPE_WERROR}>:-Werror>)
@@ -57,9 +64,7 @@ function(add_kernels isa)
 endfunction()
 
 add_kernels(baseline)
-include(CheckCXXSymbolExists)
-check_cxx_symbol_exists(__x86_64__ "" DOWNSLOPE_X86)
-if(DOWNSLOPE_X86)
+if(DOWNSLOPE_AVX AND DOWNSLOPE_X86)
   add_kernels(avx2 -mavx2 -mfma -mtune=skylake)
   add_kernels(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mprefer-vector-width=512)
 endif()

@@ -309,9 +309,10 @@ def test_sets_by_row_and_of_ones_own():
 
 @pytest.mark.parametrize("n", [1, 7, 64, 20_003])
 @pytest.mark.parametrize("masked", [False, True])
-def test_the_lbfgs_kernel_applies_the_bfgs_formula(n, masked, isa, rng):
-    steps, g = rng.standard_normal((4, n)), rng.standard_normal(n)
-    changes = steps * rng.uniform(0.5, 2, n)
+def test_the_lbfgs_kernel_applies_the_bfgs_formula(n, masked, dtype, isa, rng):
+    steps, g = rng.standard_normal((4, n), dtype), rng.standard_normal(n)
+    stored = steps, (steps * rng.uniform(0.5, 2, n)).astype(dtype)
+    steps, changes = 3 * np.float64(stored[0]), 5 * np.float64(stored[1])
     free = np.float64((rng.random(n) < 0.7) | (np.arange(n) == 0)) if masked else None
     keep = free if masked else 1
 
@@ -322,7 +323,9 @@ def test_the_lbfgs_kernel_applies_the_bfgs_formula(n, masked, isa, rng):
         inner = inverse(k - 1, v - y * (s @ v) / (s @ y))
         return inner + s * (s @ v - y @ inner) / (s @ y)
 
-    pairs = [(s, y, s @ y, y @ y) for s, y in zip(steps, changes, strict=True)]
+    pairs = [
+        (*kept, 3, 5, s @ y, y @ y) for s, y, *kept in zip(steps, changes, *stored, strict=True)
+    ]
     results = []
     for threads in (1, 3):
         ds.set_num_threads(threads)

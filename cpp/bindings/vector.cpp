@@ -36,16 +36,36 @@ struct Vectors {
 };
 
 using K = VectorKernels;
-using Remembered = std::tuple<py::array, py::array, double, double>;
+using Remembered = std::tuple<py::array, py::array, double, double, double, double>;
+
+bool holds_doubles(const Remembered& pair) {
+  return element_of(std::get<0>(pair)) == Element::float64;
+}
+
+Secant checked(const Remembered& pair, bool is_double, std::size_t n) {
+  const auto& [s, y, s_unit, y_unit, sy, yy] = pair;
+  const Element element = real_element(is_double);
+  return {writable(s, element, n), writable(y, element, n), s_unit, y_unit, sy, yy};
+}
+
+std::pair<double, double> secant(const Remembered& empty, const py::array& x, py::handle old_x,
+                                 py::handle g, py::handle old_g) {
+  const Vectors v(x);
+  const bool is_double = holds_doubles(empty);
+  const Secant pair = v.call(&K::secant, v.n, is_double, checked(empty, is_double, v.n), v.in(x),
+                             v.in(old_x), v.in(g), v.in(old_g));
+  return {pair.sy, pair.yy};
+}
 
 py::object lbfgs(const std::vector<Remembered>& memory, const py::array& g, py::handle free) {
   const Vectors v(g);
+  const bool is_double = memory.empty() || holds_doubles(memory[0]);
   std::vector<Secant> pairs;
-  for (const auto& [s, y, sy, yy] : memory) pairs.push_back({v.in(s), v.in(y), sy, yy});
+  for (const Remembered& pair : memory) pairs.push_back(checked(pair, is_double, v.n));
   std::vector<double> scratch(pairs.size());
   Vector result(v.n);
-  const bool usable = v.call(&K::lbfgs, v.n, pairs.data(), pairs.size(), v.in(g), v.optional(free),
-                             scratch.data(), result.mutable_data());
+  const bool usable = v.call(&K::lbfgs, v.n, is_double, pairs.data(), pairs.size(), v.in(g),
+                             v.optional(free), scratch.data(), result.mutable_data());
   return usable ? py::object(result) : py::none();
 }
 
@@ -122,13 +142,7 @@ void bind_vectors(py::module_& module) {
     const Vectors v(x);
     return v.make(&K::multiply, v.n, v.in(x), v.in(y));
   });
-  module.def("secant", [](const py::array& x, py::handle old_x, py::handle g, py::handle old_g,
-                          py::handle s, py::handle y) {
-    const Vectors v(x);
-    const Secant pair =
-        v.call(&K::secant, v.n, v.in(x), v.in(old_x), v.in(g), v.in(old_g), v.out(s), v.out(y));
-    return std::pair(pair.sy, pair.yy);
-  });
+  module.def("secant", &secant);
   module.def("lbfgs", &lbfgs);
   module.def("coordinate_descent",
              [](py::handle a, py::handle l1, py::handle lower, py::handle upper, int sweeps,

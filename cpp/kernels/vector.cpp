@@ -71,63 +71,91 @@ void multiply(size_t n, In x, In y, double* out) {
   fill(n, out, [=](size_t i) DOWNSLOPE_LAMBDA { return x[i] * y[i]; });
 }
 
-Secant secant(size_t n, In x, In old_x, In g, In old_g, double* s, double* y) {
+// Sets s·y and y·y from term(i), the entries of s and y in their units.
+template <class Term>
+Secant with_products(size_t n, Secant pair, Term term) {
   const auto [sy, yy] = two_totals(n, [=](size_t i) DOWNSLOPE_LAMBDA {
-    const double step = x[i] - old_x[i], change = g[i] - old_g[i];
+    const Pair entries = term(i);
+    return Pair{entries.first * entries.second, entries.second * entries.second};
+  });
+  pair.sy = sy * pair.s_unit * pair.y_unit;
+  pair.yy = yy * pair.y_unit * pair.y_unit;
+  return pair;
+}
+
+template <class T>
+Secant secant_as(size_t n, Secant pair, In x, In old_x, In g, In old_g) {
+  T *const s = static_cast<T*>(pair.s), *const y = static_cast<T*>(pair.y);
+  const double s_scale = 1 / pair.s_unit, y_scale = 1 / pair.y_unit;
+  return with_products(n, pair, [=](size_t i) DOWNSLOPE_LAMBDA {
+    const T step = T((x[i] - old_x[i]) * s_scale), change = T((g[i] - old_g[i]) * y_scale);
     s[i] = step;
     y[i] = change;
-    return Pair{step * change, change * change};
+    return Pair{step, change};
   });
-  return {s, y, sy, yy};
 }
+
+Secant secant(size_t n, bool is_double, Secant pair, In x, In old_x, In g, In old_g) {
+  return (is_double ? secant_as<double> : secant_as<float>)(n, pair, x, old_x, g, old_g);
+}
+
+template <class T>
+struct Scaled {
+  const T* values;
+  double unit;
+};
 
 // The two-loop recursion (Nocedal, 1980). Each update of q shares its pass with the dot product
 // that the next pair needs. `keep(i)` is 1 for the entries that take part, and otherwise 0.
-template <class Keep>
+template <class T, class Keep>
 void two_loops(size_t n, const Secant* pairs, size_t count, In g, Keep keep, double* alpha,
                double* q) {
-  const auto update = [=](double scale, In from, double weight, In v, In next) {
-    return total(n, [=](size_t i) DOWNSLOPE_LAMBDA {
-      const double entry = keep(i) * scale * mul_add(weight, v[i], from[i]);
-      q[i] = entry;
-      return entry * next[i];
-    });
+  const auto s = [=](size_t k) { return Scaled<T>{static_cast<T*>(pairs[k].s), pairs[k].s_unit}; };
+  const auto y = [=](size_t k) { return Scaled<T>{static_cast<T*>(pairs[k].y), pairs[k].y_unit}; };
+  const auto update = [=](double scale, In from, double weight, Scaled<T> v, Scaled<T> next) {
+    return next.unit * total(n, [=, factor = weight * v.unit](size_t i) DOWNSLOPE_LAMBDA {
+             const double entry = keep(i) * scale * mul_add<double>(factor, v.values[i], from[i]);
+             q[i] = entry;
+             return entry * next.values[i];
+           });
   };
-  const Secant& newest = pairs[count - 1];
-  double product = update(-1, g, 0, g, newest.s);
+  const size_t newest = count - 1;
+  double product = update(-1, g, 0, s(newest), s(newest));
   for (size_t k = count; k-- > 0;) {
     alpha[k] = product / pairs[k].sy;
-    product = k > 0 ? update(1, q, -alpha[k], pairs[k].y, pairs[k - 1].s)
-                    : update(newest.sy / newest.yy, q, -alpha[k], pairs[k].y, pairs[k].y);
+    product = k > 0 ? update(1, q, -alpha[k], y(k), s(k - 1))
+                    : update(pairs[newest].sy / pairs[newest].yy, q, -alpha[k], y(k), y(k));
   }
   for (size_t k = 0; k < count; ++k) {
-    const In next = k + 1 < count ? pairs[k + 1].y : pairs[k].s;
-    product = update(1, q, alpha[k] - product / pairs[k].sy, pairs[k].s, next);
+    product = update(1, q, alpha[k] - product / pairs[k].sy, s(k), k < newest ? y(k + 1) : s(k));
   }
 }
 
-bool lbfgs(size_t n, Secant* pairs, size_t count, In g, In free, double* scratch, double* out) {
+template <class T>
+bool lbfgs_as(size_t n, Secant* pairs, size_t count, In g, In free, double* scratch, double* out) {
   size_t usable = 0;
   for (size_t k = 0; k < count; ++k) {
     Secant pair = pairs[k];
     if (free) {
-      const Pair sums = two_totals(n, [=](size_t i) DOWNSLOPE_LAMBDA {
-        const double y = free[i] * pair.y[i];
-        return Pair{y * pair.s[i], y * y};
-      });
-      pair.sy = sums.first;
-      pair.yy = sums.second;
+      const T *const s = static_cast<T*>(pair.s), *const y = static_cast<T*>(pair.y);
+      pair = with_products(n, pair,
+                           [=](size_t i) DOWNSLOPE_LAMBDA { return Pair{s[i], free[i] * y[i]}; });
     }
     if (pair.sy > 0 && pair.yy > 0) pairs[usable++] = pair;
   }
   if (usable == 0) return false;
   if (free) {
-    two_loops(
+    two_loops<T>(
         n, pairs, usable, g, [=](size_t i) DOWNSLOPE_LAMBDA { return free[i]; }, scratch, out);
   } else {
-    two_loops(n, pairs, usable, g, [](size_t) DOWNSLOPE_LAMBDA { return 1.0; }, scratch, out);
+    two_loops<T>(n, pairs, usable, g, [](size_t) DOWNSLOPE_LAMBDA { return 1.0; }, scratch, out);
   }
   return true;
+}
+
+bool lbfgs(size_t n, bool is_double, Secant* pairs, size_t count, In g, In free, double* scratch,
+           double* out) {
+  return (is_double ? lbfgs_as<double> : lbfgs_as<float>)(n, pairs, count, g, free, scratch, out);
 }
 
 void coordinate_descent(size_t n, In a, In l1, In lower, In upper, int sweeps, double* residual,

@@ -15,9 +15,11 @@ struct Face {
   double* slope;  // The subgradient of least norm at the point for which the face was chosen.
 };
 
-// One step of L-BFGS's memory: the change in x and in the gradient, with s·y and y·y.
+// One step of L-BFGS's memory: the change in x and in the gradient, with s·y and y·y. They are
+// kept as multiples of their units, so that floats have the range for them.
 struct Secant {
-  const double *s, *y;
+  void *s, *y;
+  double s_unit, y_unit;
   double sy, yy;
 };
 
@@ -32,11 +34,12 @@ struct VectorKernels {
   void (*combine)(Size n, double a, In x, double b, In y, double* out);
   void (*multiply)(Size n, In x, In y, double* out);
 
-  // Writes s = x - old_x and y = g - old_g.
-  Secant (*secant)(Size n, In x, In old_x, In g, In old_g, double* s, double* y);
+  // Completes a pair from its arrays and units: s = x - old_x, and y = g - old_g.
+  Secant (*secant)(Size n, bool is_double, Secant pair, In x, In old_x, In g, In old_g);
   // out = -H·g over the entries where `free` is 1 (all, if it is null), with the oldest pair first.
   // `pairs` is overwritten, and `scratch` holds `count` numbers. False if no pair was usable.
-  bool (*lbfgs)(Size n, Secant* pairs, Size count, In g, In free, double* scratch, double* out);
+  bool (*lbfgs)(Size n, bool is_double, Secant* pairs, Size count, In g, In free, double* scratch,
+                double* out);
 
   // Lowers ½xᵀAx - bᵀx + Σ l1ᵢ·|xᵢ| within bounds, from x, by at most `sweeps` of coordinate
   // descent. A has a diagonal of ones. `residual` holds b - Ax, before and after.

@@ -10,7 +10,7 @@ std::atomic<Isa> active{Isa::baseline};
 }  // namespace
 
 bool cpu_supports(Isa isa) {
-#if defined(__x86_64__)
+#if defined(DOWNSLOPE_AVX)
   // These builtins also check that the operating system saves the wide registers.
   if (isa == Isa::avx2) return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   if (isa == Isa::avx512) {

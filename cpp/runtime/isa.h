@@ -14,7 +14,7 @@ void activate(Isa isa);  // The CPU must support it.
 // Declares a table of kernels that each build defines as `<name>_table`, and `<name>()`, which
 // returns the active build's table. Use it inside namespace downslope.
 // clang-format off
-#if defined(__x86_64__)
+#if defined(DOWNSLOPE_AVX)
 #define DOWNSLOPE_DISPATCH(Table, name)                        \
   namespace baseline { extern const Table name##_table; }      \
   namespace avx2 { extern const Table name##_table; }          \

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 from numpy.typing import NDArray
 
 _Array: TypeAlias = NDArray[Any]
+_Secant: TypeAlias = tuple[_Array, _Array, float, float, float, float]
 
 compiler: str
 has_openmp: bool
@@ -122,14 +123,12 @@ def peak(g: _Array, x: _Array | None = None) -> float: ...
 def combine(a: float, x: _Array, b: float, y: _Array, /) -> _Array: ...
 def multiply(x: _Array, y: _Array, /) -> _Array: ...
 def secant(
-    x: _Array, old_x: _Array, g: _Array, old_g: _Array, s: _Array, y: _Array, /
+    pair: _Secant, x: _Array, old_x: _Array, g: _Array, old_g: _Array, /
 ) -> tuple[float, float]: ...
 def coordinate_descent(
     a: _Array, l1: _Array, lower: _Array, upper: _Array, sweeps: int, residual: _Array, x: _Array, /
 ) -> None: ...
-def lbfgs(
-    memory: Sequence[tuple[_Array, _Array, float, float]], g: _Array, free: _Array | None, /
-) -> _Array | None: ...
+def lbfgs(memory: Sequence[_Secant], g: _Array, free: _Array | None, /) -> _Array | None: ...
 
 class Face:
     def __init__(

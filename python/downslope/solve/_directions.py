@@ -11,20 +11,30 @@ from downslope import _core
 from downslope._checks import Array
 from downslope.solve._objective import Point, Product
 
+_LARGE = 2**17  # Variables, beyond which L-BFGS waits on memory.
+
 
 class Secant(NamedTuple):
-    """The change in x and in the gradient over one step, with s·y and y·y."""
+    """The change in x and in the gradient over one step, in these units, with s·y and y·y."""
 
     s: Array
     y: Array
-    sy: float
-    yy: float
+    s_unit: float = 1.0
+    y_unit: float = 1.0
+    sy: float = 0.0
+    yy: float = 0.0
 
     @classmethod
-    def between(cls, old: Point, new: Point, spare: "Secant | None" = None) -> "Secant":
-        """Writes over `spare`, which saves the page faults of new arrays."""
-        s, y = spare[:2] if spare else (np.empty_like(new.x), np.empty_like(new.x))
-        return cls(s, y, *_core.secant(new.x, old.x, new.gradient, old.gradient, s, y))
+    def empty(cls, size: int, dtype: type = np.float64) -> "Secant":
+        return cls(np.empty(size, dtype), np.empty(size, dtype))
+
+    def between(self, old: Point, new: Point) -> "Secant":
+        """Writes over these arrays."""
+        pair = self
+        if self.s.dtype == np.float32:
+            pair = self._replace(s_unit=new.distance_from(old), y_unit=old.slope_norm)
+        sy, yy = _core.secant(pair, new.x, old.x, new.gradient, old.gradient)
+        return pair._replace(sy=sy, yy=yy)
 
 
 def _restricted(vector: Array, free: Array | None) -> Array:
@@ -42,7 +52,7 @@ class Direction:
 
     def learn(self, old: Point, new: Point) -> Secant:
         """Take note of the step that was made."""
-        return Secant.between(old, new)
+        return Secant.empty(new.x.size).between(old, new)
 
     def forget(self) -> None:
         """Start afresh, after a direction that led nowhere."""
@@ -69,7 +79,7 @@ class ConjugateGradient(Direction):
         return self._direction
 
     def learn(self, old: Point, new: Point) -> Secant:
-        secant = Secant.between(old, new)
+        secant = Secant.empty(new.x.size).between(old, new)
         self._y = secant.y
         return secant
 
@@ -84,15 +94,17 @@ class LimitedMemoryBfgs(Direction):
 
     def __init__(self, memory: int) -> None:
         self._pairs: collections.deque[Secant] = collections.deque(maxlen=memory)
-        self._spare: Secant | None = None
+        self._spare: Secant | None = None  # Reused, which saves the page faults of new arrays.
 
     def propose(self, point: Point, free: Array | None) -> Array | None:
         return _core.lbfgs(list(self._pairs), point.slope, free)
 
     def learn(self, old: Point, new: Point) -> Secant:
-        secant = Secant.between(old, new, self._spare)
+        # Single precision halves the traffic. It changes the direction a little, and no result.
+        size, dtype = new.x.size, np.float32 if new.x.size > _LARGE else np.float64
+        secant = (self._spare or Secant.empty(size, dtype)).between(old, new)
         self._spare = secant
-        if secant.sy > 0:
+        if secant.sy > 0 and secant.yy < math.inf:
             self._spare = self._pairs[0] if len(self._pairs) == self._pairs.maxlen else None
             self._pairs.append(secant)
         return secant

@@ -34,7 +34,7 @@ class Run:
         before, self.point = self.point, point
         if before is not None:
             self.nit += 1
-            row["step_norm"] = _core.distance(point.x, before.x)
+            row["step_norm"] = point.distance_from(before)
             self.advance_bar(fun=row["fun"], grad_norm=row["grad_norm"])
         x = self.objective.shaped(point.x) if self.monitor._early else None
         row["nfev"] = nfev = self.objective.nfev

@@ -92,7 +92,7 @@ class Descent(Method):
             first *= 2 if isinstance(self._search, Armijo) else 1
         length = self._search._find(line, first).length
         new = line.point(length)
-        if length == 0 or _core.distance(new.x, line.start.x) == 0:
+        if length == 0 or new.distance_from(line.start) == 0:
             return None
         self._last_drop, self.last_length = length * line.start_slope, length
         return new

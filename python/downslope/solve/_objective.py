@@ -1,6 +1,7 @@
 """The caller's functions, checked and counted, and the points at which they are evaluated."""
 
 import math
+import weakref
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -67,6 +68,12 @@ class Point:
         self.face: _core.Face | None = None  # Set along with `slope`.
         self._slope: Array | None = None
         self._slope_norm: float | None = None
+        self._step: tuple[weakref.ref[Point], float] | None = None
+
+    def distance_from(self, other: "Point") -> float:
+        if self._step is None or self._step[0]() is not other:
+            self._step = weakref.ref(other), _core.distance(self.x, other.x)
+        return self._step[1]
 
     @property
     def gradient(self) -> Array:
