@@ -29,7 +29,7 @@ py::array moments(const BoundMatrix& bound, py::handle weights, py::handle shift
   const ReleaseGil release(x.stored);
   std::fill_n(out, 3 * x.columns * workers, 0.0);
   linear_kernels().moments(x, shares, origin, out, workers);
-  return std::move(sums);
+  return sums;
 }
 
 py::array row_norms(const BoundMatrix& bound, py::handle mobility, py::handle means) {
@@ -40,7 +40,7 @@ py::array row_norms(const BoundMatrix& bound, py::handle mobility, py::handle me
   double* const out = norms.mutable_data();
   const ReleaseGil release(x.stored);
   linear_kernels().row_norms(x, scales, origin, out);
-  return std::move(norms);
+  return norms;
 }
 
 void gather(const BoundMatrix& bound, py::handle rows, py::handle factors, py::handle scales,

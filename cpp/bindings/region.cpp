@@ -61,7 +61,7 @@ py::object BoundRegion::project(py::handle x, py::handle out) const {
   if (!finite) {
     throw py::value_error("x has NaN or infinite entries, or overflows: it has no nearest point");
   }
-  return std::move(target);
+  return target;
 }
 
 bool project(const Region& region, const void* x, void* out, const void* metric, double threshold,
