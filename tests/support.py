@@ -83,3 +83,15 @@ LOCAL_METHODS = [
     *("gd", "subgradient", "momentum", "nesterov", "adagrad", "rmsprop", "adam"),
     *("cg", "newton", "lbfgs"),
 ]
+
+
+class _Torch:
+    """PyTorch, if it is installed. The tests that do without it can then run on aarch64."""
+
+    def __getattr__(self, name):
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(pytest.importorskip("torch"), name)
+
+
+torch = _Torch()

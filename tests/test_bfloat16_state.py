@@ -2,11 +2,10 @@
 
 import numpy as np
 import pytest
-import torch
 from digits import fit
 
 import downslope as ds
-from support import build, every_rule, state_arrays
+from support import build, every_rule, state_arrays, torch
 
 
 def widen(bits):

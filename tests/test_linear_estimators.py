@@ -191,6 +191,7 @@ def test_a_short_run_warns_with_the_gap(capsys):
 def test_ctrl_c_is_prompt_and_keeps_the_model(solver):
     code = f"""
         import signal
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
         X = np.random.default_rng(0).standard_normal((2000, 50))
         model = ds.linear.LinearClassifier(solver="{solver}", max_iter=10**9, tol=None)
         from downslope.linear import _fit

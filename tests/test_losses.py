@@ -4,23 +4,24 @@ import mpmath
 import numpy as np
 import pandas as pd
 import pytest
-import torch
-import torch.nn.functional as F
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.metrics import zero_one_loss
 
 import downslope as ds
 from downslope import losses
+from support import torch
 
 REFERENCES = {
     losses.Absolute(): lambda y, p: (p - y).abs(),
-    losses.EpsilonInsensitive(0.25): lambda y, p: F.relu((p - y).abs() - 0.25),
-    losses.Quantile(0.75): lambda y, p: 0.75 * F.relu(y - p) + 0.25 * F.relu(p - y),
-    losses.Huber(0.5): lambda y, p: F.huber_loss(p, y, reduction="none", delta=0.5),
+    losses.EpsilonInsensitive(0.25): lambda y, p: torch.relu((p - y).abs() - 0.25),
+    losses.Quantile(0.75): lambda y, p: 0.75 * torch.relu(y - p) + 0.25 * torch.relu(p - y),
+    losses.Huber(0.5): lambda y, p: torch.nn.functional.huber_loss(
+        p, y, reduction="none", delta=0.5
+    ),
     losses.Squared(): lambda y, p: (p - y) ** 2 / 2,
-    losses.Hinge(): lambda y, p: F.relu(1 - y * p),
-    losses.SquaredHinge(): lambda y, p: F.relu(1 - y * p) ** 2,
-    losses.Logistic(): lambda y, p: -F.logsigmoid(y * p),
+    losses.Hinge(): lambda y, p: torch.relu(1 - y * p),
+    losses.SquaredHinge(): lambda y, p: torch.relu(1 - y * p) ** 2,
+    losses.Logistic(): lambda y, p: -torch.nn.functional.logsigmoid(y * p),
 }
 every_loss = pytest.mark.parametrize("loss", REFERENCES, ids=repr)
 
@@ -54,7 +55,7 @@ def test_cross_entropy_agrees_with_torch(shape, weighted, dtype, isa, rng):
     weights = rng.random(shape[0], dtype) if weighted else None
 
     def reference(labels, scores):
-        return F.cross_entropy(scores, labels, reduction="none")
+        return torch.nn.functional.cross_entropy(scores, labels, reduction="none")
 
     check_against(reference, losses.CrossEntropy(), y, logits, weights)
 

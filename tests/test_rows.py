@@ -2,11 +2,10 @@
 
 import numpy as np
 import pytest
-import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
 import downslope as ds
-from support import build, every_rule, everything, state_arrays
+from support import build, every_rule, everything, state_arrays, torch
 
 
 @every_rule

@@ -2,19 +2,12 @@
 
 import numpy as np
 import pytest
-import torch
 from numpy.testing import assert_allclose
 
 import downslope as ds
-from support import RULES, build, every_rule, everything, shifted
+from support import RULES, build, every_rule, everything, shifted, torch
 
-TORCH = {
-    ds.SGD: torch.optim.SGD,
-    ds.AdaGrad: torch.optim.Adagrad,
-    ds.RMSProp: torch.optim.RMSprop,
-    ds.Adam: torch.optim.Adam,
-    ds.AdamW: torch.optim.AdamW,
-}
+TORCH_NAMES = {ds.AdaGrad: "Adagrad", ds.RMSProp: "RMSprop"}
 TOLERANCE = {np.float32: 1e-5, np.float64: 1e-12}
 LENGTHS = [*range(71), 4097, 20011]
 OPTIONS = {
@@ -24,6 +17,11 @@ OPTIONS = {
     "clip_value": {"clip_value": 0.5},
     "everything": {"clip_norm": 50.0, "clip_value": 0.5, "weight_decay": 0.1, "maximize": True},
 }
+
+
+def in_torch(rule):
+    kind = RULES[rule][0]
+    return getattr(torch.optim, TORCH_NAMES.get(kind, kind.__name__))
 
 
 def pieces(flat):
@@ -42,7 +40,7 @@ def test_agrees_with_torch(rule, options, dtype, isa, rng):
     opt = build(rule, weights, **options)
     clip_norm, clip_value = options.pop("clip_norm", np.inf), options.pop("clip_value", np.inf)
     tensor = torch.tensor(start, dtype=torch.float64)
-    reference = TORCH[RULES[rule][0]]([tensor], **RULES[rule][1], **options)
+    reference = in_torch(rule)([tensor], **RULES[rule][1], **options)
     for step in range(20):
         # Away from zero, where the adaptive rules amplify any rounding of g + decay·w.
         gradient = rng.choice([-1, 1], start.size) * rng.uniform(1.5, 3, start.size)
@@ -63,7 +61,7 @@ def test_long_run_with_a_schedule_agrees_with_torch(rule, rng):
     schedule = ds.schedules.Cosine(1e-3, 1000)
     target, w = rng.standard_normal(70) + 30, np.zeros(70)
     opt, tensor = build(rule, w, lr=schedule), torch.zeros(70, dtype=torch.float64)
-    reference = TORCH[RULES[rule][0]]([tensor], lr=1e-3, **RULES[rule][1])
+    reference = in_torch(rule)([tensor], lr=1e-3, **RULES[rule][1])
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(reference, 1000)
     for _ in range(1000):
         noise = 10 * rng.standard_normal(70)
