@@ -50,7 +50,7 @@ class LinearModel(BaseEstimator):  # type: ignore[misc]
     def _encode(
         self, y: Array, weights: Array, total: Callable[[Any], Any]
     ) -> tuple[Array, Array, int]:
-        """The kernels' targets, the weights with those of the classes, and the number of outputs."""
+        """The kernels' targets, the weights times the classes', and the number of outputs."""
         raise NotImplementedError
 
     def _store(self, coefficients: Array, intercepts: Array) -> None:

@@ -30,7 +30,7 @@ def affords_covariances(task: Task) -> bool:
 
 
 def sample_rows(masses: Array, count: float, offset: float) -> tuple[Array, Array]:
-    """About `count` rows, drawn in proportion to their mass, with weights that keep sums unbiased."""
+    """About `count` rows, drawn in proportion to their mass, and their unbiased weights."""
     rows = np.flatnonzero(masses)
     if len(rows) <= count:
         return rows, masses[rows]

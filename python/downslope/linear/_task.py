@@ -140,7 +140,7 @@ class Task:
 
     @cached_property
     def set_shape(self) -> tuple[int, ...]:
-        """The shape in which the set sees the coefficients: one output is a vector, if that fits."""
+        """How the set sees the coefficients. One output is a vector, if that fits."""
         flat, whole = (self.data.columns,), (self.outputs, self.data.columns)
         if self.outputs == 1 and isinstance(self.project, _Set):
             try:
