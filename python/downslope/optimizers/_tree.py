@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+_SEQUENCES = (list, tuple)
+
 
 class Tree:
     def __init__(self, params: object) -> None:
@@ -11,10 +13,8 @@ class Tree:
         if isinstance(params, Mapping):
             self.kind, self.keys = dict, list(params)
         elif isinstance(params, list | tuple):
-            self.kind, self.keys = (
-                list if isinstance(params, list) else tuple,
-                [*range(len(params))],
-            )
+            self.kind = list if isinstance(params, list) else tuple
+            self.keys = [*range(len(params))]
         else:
             self.kind, self.keys = None, [0]
         if not self.keys:
@@ -27,8 +27,6 @@ class Tree:
         """The values of a structure like this one, in the order of `keys`."""
         if self.kind is None:
             return (tree,)
-        if type(tree) is self.kind is not dict and len(tree) == len(self.keys):
-            return tree  # type: ignore[no-any-return]
         if self.kind is dict:
             if type(tree) is dict and len(tree) == len(self.keys):
                 try:
@@ -36,7 +34,7 @@ class Tree:
                 except KeyError:
                     pass
             return self._checked_values(tree)
-        if not isinstance(tree, (list, tuple)):
+        if not isinstance(tree, _SEQUENCES):
             raise TypeError(
                 f"gradients must be a list or tuple, as params is, not {type(tree).__name__}"
             )
