@@ -12,26 +12,26 @@ namespace downslope::DOWNSLOPE_ISA {
 
 template <class T>
 struct Move {
-  T step;        // Subtracted from the weight.
-  T metric = 1;  // An adaptive rule's scale for this entry: one over its denominator.
+  T step;             // Subtracted from the weight.
+  T denominator = 1;  // An adaptive rule's, for this entry. Its metric is one over that.
 };
 
-// Under a constant gradient g, a rule steps by gain · metric · g. The soft threshold of `l1` is
-// scaled in the same way, so the two balance exactly where g = ∓l1.
+// Under a constant gradient g, a rule steps by gain · g / denominator. The soft threshold of `l1`
+// is scaled in the same way, so the two balance exactly where g = ∓l1.
 struct Response {
   double gain;
   double carry = 0;  // See Clock.
 };
 
-// 1 / (√(r + inside) + outside). One of the two terms is zero.
+// √(r + inside) + outside. One of the two terms is zero.
 template <class T>
-struct InverseRoot {
+struct Root {
   T inside, outside;
 
-  InverseRoot(double eps, bool eps_inside, double r_scale = 1)
+  Root(double eps, bool eps_inside, double r_scale = 1)
       : inside(eps_inside ? eps * r_scale : 0), outside(eps_inside ? 0 : eps * sqrt(r_scale)) {}
 
-  DOWNSLOPE_INLINE T operator()(T r) const { return 1 / (sqrt(r + inside) + outside); }
+  DOWNSLOPE_INLINE T operator()(T r) const { return sqrt(r + inside) + outside; }
 };
 
 // r ← decay · r + (1 - decay) · x, for x = g or g².
@@ -86,17 +86,17 @@ template <class T>
 struct AdaGrad : Response {
   static constexpr RuleInfo kInfo{"adagrad", 1, true};
   T rate;
-  InverseRoot<T> inverse_root;
+  Root<T> root;
 
   AdaGrad(const double* settings, double lr, Clock clock)
       : Response{lr / (1 + clock.steps * settings[0])},
         rate(gain),
-        inverse_root(settings[1], settings[2]) {}
+        root(settings[1], settings[2]) {}
 
   DOWNSLOPE_INLINE Move<T> operator()(T g, T& r, T&, T&) const {
     r = mul_add(g, g, r);
-    const T metric = inverse_root(r);
-    return {rate * g * metric, metric};
+    const T denominator = root(r);
+    return {rate * g / denominator, denominator};
   }
 };
 
@@ -111,10 +111,10 @@ struct RmsProp : Response {
       1 + Centered + WithMomentum, true};
   T rate, mu;
   Decay<T> rho;
-  InverseRoot<T> inverse_root;
+  Root<T> root;
 
   RmsProp(const double* settings, double lr, Clock clock)
-      : rate(lr), mu(settings[3]), rho(settings[0]), inverse_root(settings[1], settings[2]) {
+      : rate(lr), mu(settings[3]), rho(settings[0]), root(settings[1], settings[2]) {
     carry = settings[3] * clock.carry + 1;
     gain = lr * carry;
   }
@@ -129,13 +129,13 @@ struct RmsProp : Response {
       spread = rho.keep * mul_add(rho.take * (g - m), g - m, max(mul_add(-m, m, old_r), T(0)));
       m = rho.mean(m, g);
     }
-    const T metric = inverse_root(spread);
+    const T denominator = root(spread);
     if constexpr (WithMomentum) {
       T& buffer = Centered ? third : second;
-      buffer = mul_add(mu, buffer, g * metric);
-      return {rate * buffer, metric};
+      buffer = mul_add(mu, buffer, g / denominator);
+      return {rate * buffer, denominator};
     }
-    return {rate * g * metric, metric};
+    return {rate * g / denominator, denominator};
   }
 };
 
@@ -147,7 +147,7 @@ struct Adam : Response {
   static constexpr RuleInfo kInfo{AmsGrad ? "amsgrad" : "adam", 2 + AmsGrad, true};
   T rate;
   Decay<T> beta1, beta2;
-  InverseRoot<T> inverse_root;
+  Root<T> root;
 
   Adam(const double* settings, double lr, Clock clock)
       : Adam(settings, lr, 1 - __builtin_pow(settings[0], clock.steps + 1),
@@ -158,7 +158,7 @@ struct Adam : Response {
         rate(gain / correction1),
         beta1(settings[0]),
         beta2(settings[1]),
-        inverse_root(settings[2], settings[3], correction2) {}
+        root(settings[2], settings[3], correction2) {}
 
   DOWNSLOPE_INLINE Move<T> operator()(T g, T& s, T& r, T& largest_r) const {
     const T mean = beta1.mean(s, g);
@@ -166,8 +166,8 @@ struct Adam : Response {
     s = mean;
     r = square;
     if constexpr (AmsGrad) largest_r = square = max(square, largest_r);
-    const T metric = inverse_root(square);
-    return {rate * mean * metric, metric};
+    const T denominator = root(square);
+    return {rate * mean / denominator, denominator};
   }
 };
 

@@ -39,9 +39,9 @@ class PrepareGradient {
 
 // The proximal step of `l1`, in the rule's metric.
 template <bool Adaptive, class T, class Count>
-DOWNSLOPE_INLINE void threshold(T* w, const T* metric, Count n, T amount) {
+DOWNSLOPE_INLINE void threshold(T* w, const T* denominator, Count n, T amount) {
   each(n, [=](size_t i) DOWNSLOPE_LAMBDA {
-    w[i] = soft_threshold(w[i], Adaptive ? amount * metric[i] : amount);
+    w[i] = soft_threshold(w[i], Adaptive ? amount / denominator[i] : amount);
   });
 }
 
@@ -61,10 +61,11 @@ DOWNSLOPE_INLINE void confine(const Bounds& bounds, size_t at, Count n, const T*
 // Keeps the metric for a later projection, which divides by it. Entries whose state has overflowed,
 // or whose gradient was not finite, get a metric that all but pins them.
 template <class T, class Count>
-DOWNSLOPE_INLINE void store_metric(const T* metric, Count n, T* out) {
+DOWNSLOPE_INLINE void store_metric(const T* denominator, Count n, T* out) {
   constexpr T kLeast = T(kIsDouble<T> ? 1e-150 : 1e-30);
   each(n, [=](size_t i) DOWNSLOPE_LAMBDA {
-    out[i] = metric[i] > kLeast ? min(metric[i], 1 / kLeast) : kLeast;
+    const T metric = 1 / denominator[i];
+    out[i] = metric > kLeast ? min(metric, 1 / kLeast) : kLeast;
   });
 }
 

@@ -19,6 +19,15 @@ struct Snapshot {
   }
 };
 
+// A finite sum clears all its terms, at one instruction a vector.
+template <class T, class Count>
+DOWNSLOPE_INLINE bool has_nonfinite(const T* x, Count n) {
+  const T total = fold<128 / sizeof(T)>(
+      n, T(-0.0), [=](size_t i) DOWNSLOPE_LAMBDA { return x[i]; },
+      [](T a, T b) DOWNSLOPE_LAMBDA { return a + b; });
+  return !is_finite(total) && !all_finite(x, n);
+}
+
 void flag_nonfinite(Job& job) { __atomic_store_n(&job.nonfinite, true, __ATOMIC_RELAXED); }
 
 // Whether a job needs none of the stages that most steps do without.
@@ -55,7 +64,7 @@ class Sweep {
   DOWNSLOPE_INLINE void operator()(size_t at, size_t from, Count n, size_t ahead,
                                    Tally& tally) const {
     alignas(64) T spare_gradient[kBlock], spare_weights[kBlock], spare_state[kMostStates][kBlock];
-    alignas(64) T prepared[kBlock], metric[kBlock];
+    alignas(64) T prepared[kBlock], denominator[kBlock];
     Snapshot<T> old_weights, old_state[kMostStates];
 
     if (prefetch_) {
@@ -74,7 +83,7 @@ class Sweep {
     for (int k = 0; k < kStates; ++k) s[k] = state_[k].load(at, n, spare_state[k]);
 
     // Bad entries take the step with the rest, and are put back afterwards.
-    const bool bad = __builtin_expect(guard_ && !all_finite(raw, n), false);
+    const bool bad = __builtin_expect(guard_ && has_nonfinite(raw, n), false);
     if (bad || track_) old_weights.take(w, n);
     if (bad) {
       for (int k = 0; k < kStates; ++k) old_state[k].take(s[k], n);
@@ -86,10 +95,10 @@ class Sweep {
       const T weight = w[i];
       const Move<T> move = rule_(g[i], s[0][i], s[1][i], s[2][i]);
       w[i] = mul_add(keep_, weight, -move.step);
-      if constexpr (kAdaptive && !Plain) metric[i] = move.metric;
+      if constexpr (kAdaptive && !Plain) denominator[i] = move.denominator;
     });
     if constexpr (!Plain) {
-      if (l1_ != 0) threshold<kAdaptive>(w, metric, n, l1_);
+      if (l1_ != 0) threshold<kAdaptive>(w, denominator, n, l1_);
       if (job_.bounds.active) confine(job_.bounds, at, n, w, w);
     }
 
@@ -101,7 +110,7 @@ class Sweep {
     const std::uint64_t noise = rounding_.at(at);
     for (int k = 0; k < kStates; ++k) state_[k].store(at, n, s[k], noise >> (16 * (k + 1)));
     if (proposal_) {
-      if constexpr (kAdaptive) store_metric(metric, n, static_cast<T*>(job_.metric) + from);
+      if constexpr (kAdaptive) store_metric(denominator, n, static_cast<T*>(job_.metric) + from);
       return;
     }
     if (track_) tally.step = tally.step + squared_distance(w, old_weights.values, n);
