@@ -138,9 +138,10 @@ void descend(const BoundDataTerm& term, py::handle rows, std::size_t batch_size,
   if (!set.is_none() && !job.bounds.active) job.project = Projector::call;
   job.context = &projector;
 
-  std::vector<double> stamps(data.x.starts ? columns : 0);
-  const std::unique_ptr<std::int64_t[]> touched(new std::int64_t[stamps.size()]);
-  job.stamps = stamps.data();
+  const std::size_t listed = data.x.starts ? columns : 0;
+  py::array_t<double> pairs(2 * listed);  // From NumPy, which asks for huge pages.
+  const std::unique_ptr<std::int64_t[]> touched(new std::int64_t[listed + 1]);
+  job.columns = reinterpret_cast<SparseColumn*>(pairs.mutable_data());
   job.touched = touched.get();
   job.workers = term.x().workers(std::min(batch_size, job.order.count), 8 * columns);
   const auto scratch = uninitialized(data.outputs + term.scratch_size(job.workers, true));

@@ -91,6 +91,12 @@ struct DualProgress {
   double largest_shift;  // Of a row's score by its own step.
 };
 
+// What a sparse step reads of a column, in one cache line.
+struct SparseColumn {
+  double unit;
+  double stamp;  // The time up to which it has felt the penalty.
+};
+
 // Minibatch steps. Arrays without a note are laid out as a model is.
 struct Minibatches {
   Subset order;
@@ -107,9 +113,9 @@ struct Minibatches {
   const double* units;  // For each column: the rule sees a coefficient in these units.
   Centre centre;
   Bounds bounds;
-  double* metric;         // Each coefficient's last.
-  double* stamps;         // For each column: the time up to which it has felt the penalty.
-  std::int64_t* touched;  // Room for every column.
+  double* metric;         // Each coefficient's last. Kept for adaptive rules, and for `project`.
+  SparseColumn* columns;  // Room for every column of a sparse matrix.
+  std::int64_t* touched;  // The same, and one more.
   // For a set that couples coefficients: called after each step, with the l1 threshold that is left
   // to it.
   void (*project)(void* context, double threshold);

@@ -16,8 +16,28 @@ namespace {
 
 // (1 - e⁻ˣ) / x, for x ≥ 0: the share of a push that survives a decay of e⁻ˣ.
 DOWNSLOPE_INLINE double surviving(double x) {
-  return x < 0x1p-6 ? exp_series<2, 8>(-x) : (1 - exp_nonpositive(-x)) / x;
+  const double near = exp_series<2, 8>(-x), far = (1 - exp_nonpositive(-x)) / x;
+  return x < 0x1p-6 ? near : far;
 }
+
+// The weight after it has been pushed by -step, and has felt the penalty for `time`.
+DOWNSLOPE_INLINE double flow(double w, double step, double metric, double time, double l1,
+                             double l2) {
+  const double decay = metric * l2 * time, share = surviving(decay);
+  return soft_threshold(w - share * (decay * w + step), share * metric * time * l1);
+}
+
+// Some coefficients of a sparse model. They are copied side by side, so that arithmetic vectorizes.
+struct Scattered {
+  size_t n, columns[kBlock], places[kBlock];
+
+  DOWNSLOPE_INLINE void read(const double* by_place, double* out) const {
+    for (size_t i = 0; i < n; ++i) out[i] = by_place[places[i]];
+  }
+  DOWNSLOPE_INLINE void write(const double* values, double* by_place) const {
+    for (size_t i = 0; i < n; ++i) by_place[places[i]] = values[i];
+  }
+};
 
 class Trainer {
  public:
@@ -27,12 +47,17 @@ class Trainer {
         outputs_(data.outputs),
         columns_(data.x.columns),
         intercepts_(job.model + outputs_ * columns_),
-        lazy_(data.x.starts && !job.project) {}
+        lazy_(data.x.starts && !job.project),
+        adaptive_(AllRules<double>::kInfo[job.group.rule].adaptive) {}
 
   void run() {
+    for (size_t j = 0; data_.x.starts && j < columns_; ++j) job_.columns[j] = {job_.units[j], 0};
     for (size_t at = 0, step = 0; at < job_.order.count; at += job_.batch_size, ++step) {
       const Subset batch{job_.order.rows + at, min(job_.batch_size, job_.order.count - at)};
-      if (lazy_) visit_rows(data_.x, [&](auto rows) { return touch(rows, batch); });
+      if (lazy_) {
+        touched_ = visit_rows(data_.x, [&](auto rows) { return list_columns(rows, batch); });
+        catch_up(job_.touched, touched_);
+      }
       measure_gradient(batch);
       Group group = job_.group;
       group.lr = job_.rates[step];
@@ -47,57 +72,75 @@ class Trainer {
     return data_.x.starts ? j * outputs_ + k : k * columns_ + j;
   }
 
-  // The weight after it has been pushed by -step, and has felt the penalty for `time`.
-  DOWNSLOPE_INLINE double flow(double w, double step, double metric, double time, double l1) const {
-    const double decay = metric * job_.l2 * time, share = surviving(decay);
-    return soft_threshold(w - share * (decay * w + step), share * metric * time * l1);
-  }
-
-  template <class Count>
-  DOWNSLOPE_INLINE void keep_in_bounds(size_t at, Count n) const {
-    if (job_.bounds.active) confine(job_.bounds, at, n, job_.model + at, job_.model + at);
-  }
-
-  DOWNSLOPE_INLINE void catch_up(size_t j) {
-    const double time = now_ - job_.stamps[j];
-    for (size_t i = j * outputs_; time > 0 && i < (j + 1) * outputs_; ++i) {
-      if (job_.model[i] == 0) continue;
-      job_.model[i] = flow(job_.model[i], 0, job_.metric[i], time, job_.l1);
-      keep_in_bounds(i, Fixed<1>{});
+  // Calls body(block) on the coefficients of the listed columns, or of the first `count` if null.
+  template <class Body>
+  DOWNSLOPE_INLINE void each_scattered(const std::int64_t* listed, size_t count, Body body) const {
+    Scattered block;
+    for (size_t t = 0, k = 0; t < count;) {
+      size_t n = 0;
+      for (; n < kBlock && t < count; ++n) {
+        block.columns[n] = listed ? size_t(listed[t]) : t;
+        block.places[n] = block.columns[n] * outputs_ + k;
+        if (++k == outputs_) k = 0, ++t;
+      }
+      block.n = n;
+      body(block);
     }
+  }
+
+  DOWNSLOPE_INLINE void write_weights(const Scattered& block, const double* w) const {
+    block.write(w, job_.model);
+    for (size_t i = 0; job_.bounds.active && i < block.n; ++i) {
+      confine(job_.bounds, block.places[i], Fixed<1>{}, w + i, job_.model + block.places[i]);
+    }
+  }
+
+  [[gnu::noinline]] void catch_up(const std::int64_t* listed, size_t count) {
+    const double now = now_, l1 = job_.l1, l2 = job_.l2;
+    each_scattered(listed, count, [&](const Scattered& block) DOWNSLOPE_LAMBDA {
+      double w[kBlock], metric[kBlock], time[kBlock];
+      for (size_t i = 0; i < block.n; ++i) {
+        const auto [unit, stamp] = job_.columns[block.columns[i]];
+        w[i] = job_.model[block.places[i]], time[i] = now - abs(stamp);
+        metric[i] = adaptive_ ? job_.metric[block.places[i]] : unit * unit;
+      }
+      each(block.n,
+           [&](size_t i) DOWNSLOPE_LAMBDA { w[i] = flow(w[i], 0, metric[i], time[i], l1, l2); });
+      write_weights(block, w);
+    });
   }
 
   // Time starts afresh, which keeps its differences exact.
   void catch_up_all() {
-    for (size_t j = 0; lazy_ && j < columns_; ++j) catch_up(j), job_.stamps[j] = 0;
+    if (!lazy_ || now_ == 0) return;
+    catch_up(nullptr, columns_);
+    for (size_t j = 0; j < columns_; ++j) job_.columns[j].stamp = 0;
     now_ = 0;
   }
 
-  // Lists the batch's columns, and brings them up to date. A stamp of -1 marks one as listed.
+  // Lists the batch's columns, and returns their number. A stamp's sign bit marks one as listed.
   template <class Rows>
-  [[gnu::noinline]] int touch(Rows rows, Subset batch) {
-    touched_ = 0;
-    const auto list = [&](size_t j) DOWNSLOPE_LAMBDA {
-      if (job_.stamps[j] < 0) return;
-      catch_up(j);
-      job_.stamps[j] = -1;
-      job_.touched[touched_++] = std::int64_t(j);
+  [[gnu::noinline]] size_t list_columns(Rows rows, Subset batch) const {
+    const Minibatches job = job_;
+    size_t count = 0;
+    const auto list = [&](size_t j, double) DOWNSLOPE_LAMBDA {
+      __builtin_prefetch(job.model + j * outputs_);
+      __builtin_prefetch(job.gradient + j * outputs_);
+      job.touched[count] = std::int64_t(j);
+      double& stamp = job.columns[j].stamp;
+      count += 1 - (to_bits(stamp) >> 63);
+      stamp = -abs(stamp);
     };
     if constexpr (!Rows::kDense) {
       for (size_t r = 0; r < batch.count; ++r) rows[batch.rows[r]].prefetch();
       for (size_t r = 0; r < batch.count; ++r) {
-        rows[batch.rows[min(r + 1, batch.count - 1)]].each_entry([&](size_t j, double) {
-          __builtin_prefetch(job_.stamps + j);
-          __builtin_prefetch(job_.units + j);
-          __builtin_prefetch(job_.model + j * outputs_);
-          __builtin_prefetch(job_.metric + j * outputs_);
-          __builtin_prefetch(job_.gradient + j * outputs_);
-        });
-        rows[batch.rows[r]].each_entry([&](size_t j, double) DOWNSLOPE_LAMBDA { list(j); });
+        rows[batch.rows[r]].each_entry(
+            [&](size_t j, double) DOWNSLOPE_LAMBDA { __builtin_prefetch(job.columns + j); });
       }
+      for (size_t r = 0; r < batch.count; ++r) rows[batch.rows[r]].each_entry(list);
     }
-    for (size_t c = 0; c < job_.centre.count; ++c) list(job_.centre.columns[c]);
-    return 0;
+    for (size_t c = 0; c < job.centre.count; ++c) list(job.centre.columns[c], 0);
+    return count;
   }
 
   // The intercepts are those of the centred features, except during the pass.
@@ -127,41 +170,62 @@ class Trainer {
     batch_scale_ = job_.population / double(batch.count);
   }
 
+  // Steps n coefficients that lie side by side.
   template <class Rule>
-  [[gnu::noinline]] void apply(const Rule rule) {
-    const Minibatches job = job_;
-    const double scale = batch_scale_, time = rule.gain, l1 = job.project_thresholds ? 0 : job.l1;
-    const auto move = [=](size_t i, double unit) DOWNSLOPE_LAMBDA {
-      const double g = scale * unit * job.gradient[i];
-      job.gradient[i] = 0;
-      return rule(g, job.state[0][i], job.state[1][i], job.state[2][i]);
-    };
-    const auto update = [=, self = *this](size_t i, double unit) DOWNSLOPE_LAMBDA {
-      const Move<double> step = move(i, unit);
-      const double metric = unit * unit * step.metric;
-      job.model[i] = self.flow(job.model[i], unit * step.step, metric, time, l1);
-      job.metric[i] = metric;
-    };
+  [[gnu::noinline]] void update(const Rule rule, size_t n, const double* units,
+                                const double* gradient, double* w, double* metric,
+                                double* const (&state)[kMostStates]) const {
+    const double scale = batch_scale_, l1 = job_.project_thresholds ? 0 : job_.l1, l2 = job_.l2;
+    each(n, [=](size_t i) DOWNSLOPE_LAMBDA {
+      const double unit = units[i];
+      const auto move = rule(scale * unit * gradient[i], state[0][i], state[1][i], state[2][i]);
+      const double own = unit * unit / move.denominator;
+      w[i] = flow(w[i], unit * move.step, own, rule.gain, l1, l2);
+      metric[i] = own;
+    });
+  }
 
+  template <class Rule>
+  void update_sparse(const Rule& rule) {
+    const std::int64_t* const listed = lazy_ ? job_.touched : nullptr;
+    each_scattered(listed, lazy_ ? touched_ : columns_, [&](const Scattered& block) {
+      double units[kBlock], gradient[kBlock], w[kBlock], metric[kBlock], state[kMostStates][kBlock];
+      for (size_t i = 0; i < block.n; ++i) {
+        SparseColumn& column = job_.columns[block.columns[i]];
+        const size_t at = block.places[i];
+        units[i] = column.unit, gradient[i] = job_.gradient[at], w[i] = job_.model[at];
+        job_.gradient[at] = 0, column.stamp = now_;
+      }
+      for (int k = 0; k < Rule::kInfo.states; ++k) block.read(job_.state[k], state[k]);
+      update(rule, block.n, units, gradient, w, metric, {state[0], state[1], state[2]});
+      for (int k = 0; k < Rule::kInfo.states; ++k) block.write(state[k], job_.state[k]);
+      if (adaptive_ || !lazy_) block.write(metric, job_.metric);
+      write_weights(block, w);
+    });
+  }
+
+  template <class Rule>
+  void update_dense(const Rule& rule) {
     const size_t size = outputs_ * columns_;
-    now_ += time;
-    if (data_.x.starts) {
-      for (size_t t = 0; t < (lazy_ ? touched_ : columns_); ++t) {
-        const size_t j = lazy_ ? size_t(job.touched[t]) : t;
-        for (size_t i = j * outputs_; i < (j + 1) * outputs_; ++i) {
-          update(i, job.units[j]);
-          keep_in_bounds(i, Fixed<1>{});
-        }
-        if (lazy_) job.stamps[j] = now_;
-      }
-    } else {
-      for (size_t first = 0; first < size; first += columns_) {
-        each(columns_, [=](size_t j) DOWNSLOPE_LAMBDA { update(first + j, job.units[j]); });
-      }
-      keep_in_bounds(0, size);
+    for (size_t at = 0; at < size; at += columns_) {
+      update(rule, columns_, job_.units, job_.gradient + at, job_.model + at, job_.metric + at,
+             {job_.state[0] + at, job_.state[1] + at, job_.state[2] + at});
     }
+    each(size, [gradient = job_.gradient](size_t i) DOWNSLOPE_LAMBDA { gradient[i] = 0; });
+    if (job_.bounds.active) confine(job_.bounds, 0, size, job_.model, job_.model);
+  }
+
+  template <class Rule>
+  void apply(const Rule& rule) {
+    const Minibatches& job = job_;
+    const size_t size = outputs_ * columns_;
+    const double time = rule.gain;
+    now_ += time;
+    data_.x.starts ? update_sparse(rule) : update_dense(rule);
     for (size_t i = size; i < size + outputs_; ++i) {
-      const double step = move(i, 1).step;
+      const double g = batch_scale_ * job.gradient[i];
+      job.gradient[i] = 0;
+      const double step = rule(g, job.state[0][i], job.state[1][i], job.state[2][i]).step;
       if (job.fit_intercept) job.model[i] -= step;
     }
     *job.clock = {job.clock->steps + 1, rule.carry};
@@ -170,7 +234,7 @@ class Trainer {
     each(size, [=](size_t i) DOWNSLOPE_LAMBDA {  // The metric in which the step was taken.
       job.metric[i] = max(job.metric[i] * surviving(job.metric[i] * job.l2 * time), 1e-150);
     });
-    job.project(job.context, time * (job.l1 - l1));
+    job.project(job.context, job.project_thresholds ? time * job.l1 : 0);
   }
 
   void average(double weight) {
@@ -183,7 +247,7 @@ class Trainer {
   const Minibatches job_;
   size_t outputs_, columns_;
   double* intercepts_;
-  bool lazy_;
+  bool lazy_, adaptive_;
   size_t touched_ = 0;
   double now_ = 0, batch_scale_ = 1;
 };
