@@ -34,6 +34,8 @@ find_package(pybind11 CONFIG REQUIRED)
 
 file(GLOB common_sources CONFIGURE_DEPENDS cpp/runtime/*.cpp cpp/bindings/*.cpp)
 pybind11_add_module(_core NO_EXTRAS ${common_sources})
+# As one unit, pybind11's headers are compiled once and not once a file.
+set_target_properties(_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 target_compile_definitions(_core PRIVATE
   DOWNSLOPE_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")
 install(TARGETS _core DESTINATION downslope)

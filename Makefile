@@ -5,7 +5,7 @@ BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 
 CPP := $(shell find cpp bench -name '*.cpp' -o -name '*.h')
-PIP := $(BIN)/python -m pip install --quiet
+PIP := $(BIN)/python -m pip install --quiet --no-compile
 
 .PHONY: run test test-sanitize test-clang test-serial test-aarch64 test-packaging
 .PHONY: lint format bench build clean
