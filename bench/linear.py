@@ -13,7 +13,7 @@ import numpy as np
 from scipy import special
 
 import downslope as ds
-from bench import datasets
+from bench import datasets, vowpal
 from bench.harness import OURS, Bar, Contender, Missing, Table, Workload
 from bench.report import duration
 
@@ -68,6 +68,7 @@ class Task:
         if len(np.unique(y)) > 2:  # The others would set each class against the rest.
             return found
         found |= {"SGDClassifier": sgd, "averaged SGD": partial(sgd, average=True), "Snap ML": snap}
+        found["Vowpal Wabbit"] = partial(vowpal.Classifier, self.data, self.loss, self.alpha)
         if self.loss == "hinge":
             return found | {"LIBLINEAR dual": partial(LinearSVC, loss="hinge", C=C, **shared)}
         return found | {

@@ -10,7 +10,7 @@ from pathlib import Path
 from bench.harness import FLOOR, OURS
 from downslope._runtime import config
 
-PACKAGES = ("scipy", "torch", "jax", "optax", "deepspeed", "pot", "scikit-learn", "snapml")
+PEERS = "scipy torch jax optax deepspeed pot scikit-learn snapml vowpalwabbit"
 
 
 def machine():
@@ -24,7 +24,7 @@ def machine():
         "system": f"{platform.system()} {platform.machine()}",
         "Python": platform.python_version(),
         **config(),
-        **{name: installed.get(name, "missing") for name in PACKAGES},
+        **{name: installed.get(name, "missing") for name in PEERS.split()},
     }
 
 
