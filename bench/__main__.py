@@ -19,6 +19,7 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument("names", nargs="*", help="run the workloads whose names hold any of these")
     parser.add_argument("--quick", action="store_true", help="fewer rounds, and no slow workloads")
+    parser.add_argument("--rounds", type=int, help="9 by default; give more on a noisy machine")
     parser.add_argument("--list", action="store_true", help="print the workloads' names")
     parser.add_argument("--out", type=Path, default=Path("bench/results"), help="the output folder")
     arguments = parser.parse_args()
@@ -31,6 +32,8 @@ def main():
     ]
     if not chosen:
         parser.error("no workload matches; --list prints them, and --quick omits the slow ones")
+    if arguments.rounds is not None and arguments.rounds < 2:
+        parser.error("--rounds must be at least 2")
     if arguments.list:
         print(*(workload.name for workload in chosen), sep="\n")
         return
@@ -41,7 +44,7 @@ def main():
     for workload in (progress := tqdm(chosen, unit="workload", disable=None)):
         progress.set_description(workload.name)
         try:
-            results.append(measure(workload, rounds, seconds))
+            results.append(measure(workload, arguments.rounds or rounds, seconds))
         except (ImportError, Missing) as error:
             tqdm.write(f"{workload.name} was not run: {error}")
             continue

@@ -5,6 +5,7 @@ import importlib.metadata
 import os
 import platform
 import re
+import statistics
 from pathlib import Path
 
 from bench.harness import FLOOR, OURS
@@ -34,9 +35,9 @@ def duration(seconds):
 
 
 def timing(result, name):
-    """The median, and half the range of the rounds."""
-    median, samples = result["seconds"][name], result["samples"][name]
-    return f"{duration(median)} ±{(max(samples) - min(samples)) / 2 / median:.0%}"
+    """The median, and half the interquartile range of the rounds."""
+    low, median, high = statistics.quantiles(result["samples"][name], method="inclusive")
+    return f"{duration(median)} ±{(high - low) / 2 / median:.0%}"
 
 
 def line(cells):
