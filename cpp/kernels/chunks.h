@@ -58,7 +58,7 @@ Tally each_share(const Pass& pass, bool tallied, Body body) {
   return total;
 }
 
-constexpr size_t kPrefetchBytes = 2048;
+constexpr size_t kPrefetchBytes = 1024;
 constexpr size_t kPrefetchRows = 6;
 
 // Calls body(at, from, n, ahead) on each block of [begin, end). `at` is the block's place in the

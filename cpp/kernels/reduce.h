@@ -19,19 +19,24 @@ DOWNSLOPE_INLINE T fold_lanes(T* lanes, Combine combine) {
   }
 }
 
-// Combines term(i) over [0, n).
-template <size_t Lanes, class T, class Count, class Term, class Combine>
-DOWNSLOPE_INLINE T fold(Count n, T neutral, Term term, Combine combine) {
+// Takes term(i) over [0, n) into the lanes with `absorb`, and combines the lanes.
+template <size_t Lanes, class T, class Count, class Term, class Absorb, class Combine>
+DOWNSLOPE_INLINE T fold(Count n, T neutral, Term term, Absorb absorb, Combine combine) {
   T lanes[Lanes];
   each(Fixed<Lanes>{}, [&](size_t i) DOWNSLOPE_LAMBDA { lanes[i] = neutral; });
   const size_t whole = n / Lanes * Lanes;
   for (size_t at = 0; at < whole; at += Lanes) {
     each(Fixed<Lanes>{},
-         [&](size_t i) DOWNSLOPE_LAMBDA { lanes[i] = combine(lanes[i], term(at + i)); });
+         [&](size_t i) DOWNSLOPE_LAMBDA { lanes[i] = absorb(lanes[i], term(at + i)); });
   }
   T result = whole ? fold_lanes<Lanes / 2>(lanes, combine) : neutral;
-  for (size_t i = whole; i < n; ++i) result = combine(result, term(i));
+  for (size_t i = whole; i < n; ++i) result = absorb(result, term(i));
   return result;
+}
+
+template <size_t Lanes, class T, class Count, class Term, class Combine>
+DOWNSLOPE_INLINE T fold(Count n, T neutral, Term term, Combine combine) {
+  return fold<Lanes>(n, neutral, term, combine, combine);
 }
 
 // Σ term(i), accumulated in double.
@@ -87,10 +92,10 @@ class PairSum {
 template <class T, class Count, class Value>
 DOWNSLOPE_INLINE SumOfSquares sum_of_squares(Count n, Value value) {
   const auto scaled = [=](double scale) DOWNSLOPE_LAMBDA {
-    return sum(n, [=](size_t i) DOWNSLOPE_LAMBDA {
-      const double x = scale * double(value(i));
-      return x * x;
-    });
+    return fold<16>(
+        n, 0.0, [=](size_t i) DOWNSLOPE_LAMBDA { return scale * double(value(i)); },
+        [](double total, double x) DOWNSLOPE_LAMBDA { return mul_add(x, x, total); },
+        [](double a, double b) DOWNSLOPE_LAMBDA { return a + b; });
   };
   const double plain = scaled(1);
   if (!kIsDouble<T> || !(plain < 0x1p-800 || plain > 0x1p800)) return {0, plain, 0};

@@ -15,13 +15,16 @@ class PrepareGradient {
         limit_(group.clip_value),
         decay_(group.weight_decay) {
     if (group.maximize) scale_.first = -scale_.first;
-    clips_ = scale_.first != 1 || limit_ < kInfinity<T>;
+    clips_ = scale_.second != 1 || limit_ < kInfinity<T>;
   }
 
   template <class Count>
   DOWNSLOPE_INLINE const T* operator()(const T* g, const T* w, Count n, T* out) const {
     if (clips_) {
       each(n, [&](size_t i) DOWNSLOPE_LAMBDA { out[i] = clamp(scale_(g[i]), -limit_, limit_); });
+      g = out;
+    } else if (scale_.first != 1) {  // The usual clip_norm, in a quarter of the arithmetic.
+      each(n, [&](size_t i) DOWNSLOPE_LAMBDA { out[i] = scale_.first * g[i]; });
       g = out;
     }
     if (decay_ != 0) {
