@@ -7,6 +7,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+import downslope as ds
 from bench import kernels, linear, ranks, report, solvers, steps, training
 from bench.harness import Missing, measure
 
@@ -48,6 +49,8 @@ def main():
         except (ImportError, Missing) as error:
             tqdm.write(f"{workload.name} was not run: {error}")
             continue
+        if str(ds.get_num_threads()) != machine["threads"]:
+            raise RuntimeError(f"{workload.name} changed the thread count, so its times are void")
         tqdm.write("\n".join(report.rows(results[-1])))
         # Written after each workload, so that an interrupted run keeps what it has.
         record = {"machine": machine, "results": results}

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 from scipy import special
+from threadpoolctl import threadpool_limits
 
 import downslope as ds
 from bench import datasets, vowpal
@@ -79,7 +80,8 @@ class Task:
     def fit(self, model):
         """Returns the seconds."""
         X, y = self.data()
-        with warnings.catch_warnings(action="ignore"):
+        # Snap ML leaves OpenMP on one thread, for everyone after it. The limits are restored here.
+        with warnings.catch_warnings(action="ignore"), threadpool_limits():
             start = time.perf_counter()
             model.fit(X, y)
             return time.perf_counter() - start
