@@ -29,7 +29,7 @@ lint: $(VENV)/group-test $(VENV)/group-lint build
 	$(BIN)/mypy
 	$(BIN)/clang-format --dry-run --Werror $(CPP)
 	@# The linker may pick an AVX copy of any inline function that the builds share.
-	! find build/$(notdir $(VENV)) -path '*/avx*.dir/*.o' | xargs -r nm -C | grep ' W ' | grep -v ::avx
+	! find build/$(notdir $(VENV)) -path '*/avx*.dir/*.o' | xargs -r nm | grep ' W ' | grep -v '[46]avx'
 
 format: $(VENV)/group-lint
 	$(BIN)/ruff check --fix-only --quiet .
