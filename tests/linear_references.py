@@ -100,6 +100,12 @@ def _by_quadratic_program(loss, alpha, intercept):
     return optimize.minimize_scalar(at, (0, 2), tol=1e-4).fun if intercept else at(0)
 
 
+def logistic_regression(C, **keywords):
+    """From scikit-learn 1.10, alpha = 1 / C replaces C."""
+    strength = {"alpha": 1 / C} if "alpha" in LogisticRegression().get_params() else {"C": C}
+    return LogisticRegression(**strength, **keywords)
+
+
 @functools.cache
 def optimum(loss, alpha, l1_ratio, intercept):
     y, C = targets(loss), 1 / (alpha * len(X) or 1e-300)
@@ -116,7 +122,7 @@ def optimum(loss, alpha, l1_ratio, intercept):
     elif loss in ("hinge", "squared_hinge") and not intercept and l1_ratio == 0:
         exact = LinearSVC(loss=loss, C=C, fit_intercept=False, tol=1e-9, max_iter=10**6)
     elif loss == "log_loss" and l1_ratio == 0:
-        exact = LogisticRegression(C=C, fit_intercept=intercept, tol=1e-10, solver="newton-cg")
+        exact = logistic_regression(C, fit_intercept=intercept, tol=1e-10, solver="newton-cg")
     else:  # With w = w⁺ - w⁻, the problem is smooth within bounds.
         d = X.shape[1]
 

@@ -10,7 +10,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 from sklearn.datasets import load_breast_cancer, load_digits
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -18,7 +17,17 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import downslope as ds
 from downslope.linear import LinearClassifier, LinearRegressor
-from linear_references import CLASSES, SIGNS, TARGETS, X, estimator, objective, optimum, targets
+from linear_references import (
+    CLASSES,
+    SIGNS,
+    TARGETS,
+    X,
+    estimator,
+    logistic_regression,
+    objective,
+    optimum,
+    targets,
+)
 from support import run_python
 
 three_families = pytest.mark.parametrize("solver", ["newton", "dual", "adam"])
@@ -128,7 +137,7 @@ def test_sample_and_class_weights(solver, class_weight, rng):
     mass = (
         len(labels) if class_weight == "balanced" else sum(class_weight.get(k, 1) for k in labels)
     )
-    exact = LogisticRegression(C=1 / (0.02 * mass), class_weight=class_weight, tol=1e-9)
+    exact = logistic_regression(1 / (0.02 * mass), class_weight=class_weight, tol=1e-9)
     assert_allclose(model.fit(X, CLASSES, counts).coef_, exact.fit(data, labels).coef_, atol=0.03)
 
 

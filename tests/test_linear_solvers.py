@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import optimize, sparse
-from sklearn.linear_model import Lasso, LogisticRegression, Ridge
+from sklearn.linear_model import Lasso, Ridge
 from sklearn.svm import LinearSVC
 
 import downslope as ds
@@ -69,7 +69,7 @@ def test_elastic_net(loss, form, solver):
 @pytest.mark.parametrize("solver", ["newton", "dual", "sgd", "adam"])
 def test_multinomial(form, intercept, solver, isa):
     model = LinearClassifier(alpha=0.01, fit_intercept=intercept, solver=solver, random_state=0)
-    exact = LogisticRegression(C=1 / 3, fit_intercept=intercept, tol=1e-10).fit(X, CLASSES)
+    exact = reference.logistic_regression(1 / 3, fit_intercept=intercept, tol=1e-10).fit(X, CLASSES)
     best = reference.value("log_loss", X, CLASSES, exact.coef_, exact.intercept_, 0.01, 0)
     reached = objective(model.fit(form(X), CLASSES), X, CLASSES)
     assert best - 1e-7 <= reached <= best + (3e-3 * best if solver in RULES else model.gap_ + 1e-9)
