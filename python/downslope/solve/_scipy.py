@@ -107,8 +107,8 @@ def _constraints(theirs: Any, x0: Array) -> Iterator[_Constraint]:
 
     def side(kind: type[_Constraint], rows: Array, sign: int, bound: Array) -> _Constraint:
         def jacobian(x: Array) -> Any:
-            matrix = jac(x) if jac else None
-            matrix = matrix.tocsr() if hasattr(matrix, "tocsr") else np.atleast_2d(matrix)  # type: ignore[union-attr,arg-type]
+            matrix: Any = jac(x) if jac else None
+            matrix = matrix.tocsr() if hasattr(matrix, "tocsr") else np.atleast_2d(matrix)
             return sign * matrix[np.flatnonzero(rows)]
 
         return kind(lambda x: sign * (np.ravel(fun(x))[rows] - bound[rows]), jac and jacobian)
