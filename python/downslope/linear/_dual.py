@@ -34,7 +34,7 @@ class Dual:
         self, task: Task, start: Array | None, duals: Array | None, tol: float, seed: int
     ) -> None:
         self._task, self._tol, self._seeds = task, tol, np.random.default_rng(seed)
-        self._rows = np.flatnonzero(task.weights)
+        self._rows = self._unsettled = np.flatnonzero(task.weights)
         self._margin = task.score_scale
         self._choose_metric()
         self.model = task.first_model() if start is None else start
@@ -129,10 +129,25 @@ class Dual:
         self._margin = 0.3 * shift
         return np.concatenate(kept), gain
 
+    def _measure(self, model: Array, moving: Array) -> float:
+        """The objective. Its pass is parallel, so it also finds the rows for the next sweep.
+
+        A row whose dual variable equals its slope would not move. Without a certificate no row is
+        left out, since convergence is then judged by the gain of a whole sweep.
+        """
+        task, self._unsettled = self._task, self._rows
+        if not (0 < len(moving) < 0.9 * len(self._rows) and has_certificate(task)):
+            return task.objective(model)
+        objective = task.objective(model, slopes := np.empty_like(self.duals))
+        unsettled = (slopes != self.duals) & (task.weights > 0)
+        unsettled[moving] = True
+        self._unsettled = np.flatnonzero(unsettled)
+        return objective
+
     def advance(self) -> None:
-        """An epoch, and then about as much work again on the rows that are still moving."""
+        """A sweep of the unsettled rows, then about an epoch's work on those that still move."""
         task, everyone = self._task, len(self._rows)
-        rows, gain = self._sweep(self._rows)
+        rows, gain = self._sweep(self._unsettled)
         budget, last_gain = everyone, gain
         while 0 < len(rows) < 0.9 * everyone and budget > 0 and last_gain > 1e-4 * gain:
             budget -= max(len(rows), 16)
@@ -140,7 +155,7 @@ class Dual:
 
         before, model = self.objective, self._iterate
         model = self._shifted(model, -1) if len(self._centred) else model
-        if (objective := task.objective(model)) < self.objective:
+        if (objective := self._measure(model, rows)) < self.objective:
             self.model[...], self.objective = model, objective
         allowed = task.allowance(self.objective, self._tol)
         drift = self._recentre(last_gain)

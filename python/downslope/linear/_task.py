@@ -174,8 +174,9 @@ class Task:
         w = model[: -self.outputs]
         return self.l2 / 2 * _core.dot(w, w) + (self.l1 * _core.l1_norm(w) if self.l1 else 0)
 
-    def objective(self, model: Array) -> float:
-        loss = self.term.run(_core.Link.loss, model, serial=self.serial)
+    def objective(self, model: Array, slopes: Array | None = None) -> float:
+        """Also writes each row's slopes, if given room for them."""
+        loss = self.term.run(_core.Link.loss, model, slopes=slopes, serial=self.serial)
         return float(self.total(loss)) + self.penalty(model)
 
     def allowance(self, objective: float, tol: float) -> float:
