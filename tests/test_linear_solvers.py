@@ -10,6 +10,7 @@ from sklearn.svm import LinearSVC
 import downslope as ds
 import linear_references as reference
 from downslope.linear import LinearClassifier, LinearRegressor
+from downslope.linear._preconditioner import sample_rows
 from linear_references import (
     CLASSES,
     CLASSIFIERS,
@@ -218,3 +219,22 @@ def test_a_box_has_a_certificate():
     stacked = np.vstack([X, np.sqrt(30) * np.eye(12)]), np.append(TARGETS, np.zeros(12))
     assert_allclose(model.fit(X, TARGETS).coef_, optimize.nnls(*stacked)[0], atol=1e-5)
     assert model.gap_ < 1e-9
+
+
+def test_the_preconditioners_sample_keeps_rare_rows_and_the_total_mass(rng):
+    masses, leverage = rng.random(50_000), np.ones(50_000)
+    leverage[rare := rng.choice(np.flatnonzero(masses > 0.1), 20, replace=False)] = 1e4
+    rows, weights = sample_rows(masses, leverage, 2000, offset=0.5)
+    assert np.isin(rare, rows).all()
+    assert 1000 <= len(rows) <= 2000
+    assert weights.sum() == pytest.approx(masses.sum(), rel=0.01)
+
+
+@pytest.mark.parametrize(("loss", "solver"), [("log_loss", "newton"), ("hinge", "dual")])
+def test_distant_rows_of_no_weight_do_not_disturb_sampling_or_screening(loss, solver, rng):
+    data = rng.standard_normal((3000, 5)) * [1, 1, 1, 1, 1e-100]
+    labels = np.sign(data[:, 0] + rng.standard_normal(3000))
+    model = LinearClassifier(loss, alpha=1e-3, solver=solver, tol=1e-10, random_state=0)
+    expected = model.fit(data[:-9], labels[:-9]).coef_
+    data[-9:] = 1e140
+    assert_allclose(model.fit(data, labels, np.arange(3000) < 2991).coef_, expected, atol=1e-3)

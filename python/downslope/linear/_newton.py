@@ -65,6 +65,8 @@ class _Direction(Direction):
         self._problem, self._rng = problem, np.random.default_rng(seed)
         self._full = affords_covariances(problem.task)
         self._spread = problem.task.spread
+        if self._full:
+            _ = problem.task.leverage  # Measured once, before the threads want it.
         self._blocks: list[Block] = []
         # Measuring the blocks costs about this many products, so it waits until they are spent.
         task, stored = problem.task, problem.task.total(float(problem.task.data.stored))

@@ -29,13 +29,18 @@ def affords_covariances(task: Task) -> bool:
     )
 
 
-def sample_rows(masses: Array, count: float, offset: float) -> tuple[Array, Array]:
-    """About `count` rows, drawn in proportion to their mass, and their unbiased weights."""
+def sample_rows(masses: Array, leverage: Array, count: float, offset: float) -> tuple[Array, Array]:
+    """About `count` rows, and their unbiased weights.
+
+    Half are drawn by mass. Half are drawn by mass times leverage, so rare features are not missed.
+    """
     rows = np.flatnonzero(masses)
     if len(rows) <= count:
         return rows, masses[rows]
     masses = masses[rows]
-    chances = np.minimum(masses * (count / masses.sum()), 1)
+    shares = masses * leverage[rows]
+    shares = masses / masses.sum() + shares / (shares.sum() or 1)
+    chances = np.minimum(shares * (count / 2), 1)
     drawn = np.diff(np.floor(np.cumsum(chances) + offset), prepend=0) > 0
     return rows[drawn], masses[drawn] / chances[drawn]
 
@@ -54,7 +59,7 @@ class Block:
 
     def _measure(self, masses: Array, offset: float, threads: int) -> None:
         task, columns = self._task, self._task.data.columns
-        rows, weights = sample_rows(masses, max(2 * columns, 2000), offset)
+        rows, weights = sample_rows(masses, task.leverage, max(2 * columns, 2000), offset)
         sampled = task.total(float(len(rows) < np.count_nonzero(masses))) > 0
         # A sample is rough anyway, so single precision serves it.
         dtype: Any = np.float32 if sampled and columns > 64 else np.float64

@@ -119,6 +119,14 @@ class Task:
         centred = mean**2 > variance
         return np.where(centred, mean, 0), np.flatnonzero(centred)
 
+    @cached_property
+    def leverage(self) -> Array:
+        """Each row's squared norm in standard units. Rare features and outliers raise it."""
+        means = self.columns.mean if self.fit_intercept else np.zeros(self.data.columns)
+        squares = self.spread + self.l2 / self.stiffness
+        norms = self.data.matrix.row_norms(1 / np.where(squares > 1e-300, squares, math.inf), means)
+        return np.fmin(norms, 1e30)  # A row of no weight may lie any distance out.
+
     def entry_squares(self, means: Array) -> Array:
         """The mean square of each feature's entries where it has any, less these means."""
         presence, mean, variance = self.columns
