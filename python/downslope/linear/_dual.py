@@ -129,6 +129,10 @@ class Dual:
         self._margin = 0.3 * shift
         return np.concatenate(kept), gain
 
+    def _are_few(self, moving: Array) -> bool:
+        """Whether it pays to visit these rows alone."""
+        return 0 < len(moving) < 0.9 * len(self._rows)
+
     def _measure(self, model: Array, moving: Array) -> float:
         """The objective. Its pass is parallel, so it also finds the rows for the next sweep.
 
@@ -136,7 +140,7 @@ class Dual:
         left out, since convergence is then judged by the gain of a whole sweep.
         """
         task, self._unsettled = self._task, self._rows
-        if not (0 < len(moving) < 0.9 * len(self._rows) and has_certificate(task)):
+        if not (self._are_few(moving) and has_certificate(task)):
             return task.objective(model)
         objective = task.objective(model, slopes := np.empty_like(self.duals))
         unsettled = (slopes != self.duals) & (task.weights > 0)
@@ -146,10 +150,10 @@ class Dual:
 
     def advance(self) -> None:
         """A sweep of the unsettled rows, then about an epoch's work on those that still move."""
-        task, everyone = self._task, len(self._rows)
+        task = self._task
         rows, gain = self._sweep(self._unsettled)
-        budget, last_gain = everyone, gain
-        while 0 < len(rows) < 0.9 * everyone and budget > 0 and last_gain > 1e-4 * gain:
+        budget, last_gain = len(self._rows), gain
+        while self._are_few(rows) and budget > 0 and last_gain > 1e-4 * gain:
             budget -= max(len(rows), 16)
             rows, last_gain = self._sweep(rows)
 
