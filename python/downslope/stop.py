@@ -77,17 +77,17 @@ class GradientNorm(_Tolerance):
 
 @dataclass(frozen=True)
 class TargetValue(_Rule):
-    """Stop when f ≤ value."""
+    """Stop when f ≤ v."""
 
-    value: float
+    v: float
 
     def __post_init__(self) -> None:
-        set_fields(self, value=number("value", self.value))
+        set_fields(self, v=number("v", self.v))
 
     def _judge(self, run: "Monitor") -> Verdict | None:
-        if run._row["fun"] > self.value:
+        if run._row["fun"] > self.v:
             return None
-        return Verdict(Status.TARGET_REACHED, f"The objective has reached {self.value:g}.")
+        return Verdict(Status.TARGET_REACHED, f"The objective has reached {self.v:g}.")
 
 
 @dataclass(frozen=True)
@@ -125,17 +125,17 @@ class EarlyStopping(_Rule):
 
 @dataclass(frozen=True)
 class TimeLimit(_Rule):
-    """Stop at the first check after this many seconds."""
+    """Stop at the first check after s seconds."""
 
-    seconds: float
+    s: float
     _is_goal = False
 
     def __post_init__(self) -> None:
-        set_fields(self, seconds=number("seconds", self.seconds, at_least=0, finite=False))
+        set_fields(self, s=number("s", self.s, at_least=0, finite=False))
 
     def _judge(self, run: "Monitor") -> Verdict | None:
-        if run._elapsed() < self.seconds:
+        if run._elapsed() < self.s:
             return None
         return Verdict(
-            Status.TIME_LIMIT, f"The limit of {self.seconds:g} s passed. Continue from x to go on."
+            Status.TIME_LIMIT, f"The limit of {self.s:g} s passed. Continue from x to go on."
         )

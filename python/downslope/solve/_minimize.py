@@ -90,7 +90,7 @@ def minimize(
     run = Run(objective, monitor, max_iter, check_callback(callback))
 
     def solve_afresh(start: Array) -> tuple[Point, Verdict]:
-        limits = [rule.seconds for rule in monitor._rules if isinstance(rule, TimeLimit)]
+        limits = [rule.s for rule in monitor._rules if isinstance(rule, TimeLimit)]
         left = max(min(limits, default=math.inf) - monitor._elapsed(), 0)
         return solve(start, Run(objective, Monitor(TimeLimit(left)), _MAX_ITER))
 
