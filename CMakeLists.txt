@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.20...4.0)
 project(downslope LANGUAGES CXX)
 
-option(DOWNSLOPE_OPENMP "Use OpenMP threads where the compiler has them" ON)
+option(DOWNSLOPE_OPENMP "Share PyTorch's OpenMP threads, where the compiler has OpenMP" ON)
 option(DOWNSLOPE_AVX "On x86-64, build AVX2 and AVX-512 kernels too" ON)
 option(DOWNSLOPE_WERROR "Treat compiler warnings as errors" OFF)
 option(DOWNSLOPE_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
@@ -40,13 +40,13 @@ target_compile_definitions(_core PRIVATE
   DOWNSLOPE_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")
 install(TARGETS _core DESTINATION downslope)
 
+find_package(Threads REQUIRED)
+target_link_libraries(_core PRIVATE Threads::Threads)
 if(DOWNSLOPE_OPENMP)
   find_package(OpenMP)
 endif()
 if(OpenMP_CXX_FOUND)
   target_link_libraries(_core PRIVATE OpenMP::OpenMP_CXX)
-else()
-  message(WARNING "Building without OpenMP: downslope will run on one thread.")
 endif()
 
 # Builds the kernels in namespace downslope::<isa>, with the compiler flags that follow.

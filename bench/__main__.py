@@ -8,11 +8,11 @@ from pathlib import Path
 from tqdm import tqdm
 
 import downslope as ds
-from bench import kernels, linear, ranks, report, solvers, steps, training
+from bench import kernels, linear, loops, ranks, report, solvers, steps, training
 from bench.harness import Missing, measure
 
 WORKLOADS = [
-    w for part in (steps, kernels, solvers, linear, training, ranks) for w in part.WORKLOADS
+    w for part in (loops, steps, kernels, solvers, linear, training, ranks) for w in part.WORKLOADS
 ]
 
 

@@ -12,8 +12,10 @@ import pytest
 import threadpoolctl
 
 import downslope as ds
-from downslope import _runtime
-from support import everything, needs_openmp, run_python, state_arrays
+from downslope import _threads
+from downslope.linear import LinearClassifier
+from downslope.linear._threads import in_threads, serial_blas
+from support import IMPORTS, everything, run_python, state_arrays
 
 BIG_STEP = "ds.Adam(np.ones(1 << 20)).step(np.ones(1 << 20))"
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
@@ -112,7 +114,7 @@ def test_the_floating_point_mode_does_not_leak():
         "import torch; torch.ones(1 << 20).sqrt()",
     ],
 )
-def test_a_step_after_fork_finishes(before):
+def test_a_forked_child_steps_with_a_helper_of_its_own(before):
     code = f"""
         import os, signal
         {before}
@@ -120,23 +122,114 @@ def test_a_step_after_fork_finishes(before):
             signal.alarm(30)
             import downslope as ds
             ds.set_num_threads(2)
+            alone = len(os.listdir("/proc/self/task"))
             {BIG_STEP}
-            os._exit(0)
-        print(os.wait()[1])
+            os._exit(len(os.listdir("/proc/self/task")) - alone)
+        print(os.waitstatus_to_exitcode(os.wait()[1]))
     """
-    assert run_python(code, imports="import numpy as np") == "0"
+    assert run_python(code, imports="import numpy as np") == "1"
 
 
 @linux
-@needs_openmp
+def test_a_step_does_not_wait_for_helpers_that_get_no_core():
+    """A tracer freezes the helper while it sleeps. A barrier would wait for it for ever."""
+    code = """
+        import ctypes, os, signal, time
+        ready, go = os.pipe(), os.pipe()
+        if (child := os.fork()) == 0:
+            signal.alarm(60)
+            ds.set_num_threads(2)
+            w, before = np.zeros(1 << 20), set(os.listdir("/proc/self/task"))
+            opt = ds.SGD(w, lr=1)
+            opt.step(np.ones_like(w))
+            (helper,) = set(os.listdir("/proc/self/task")) - before
+            while open(f"/proc/self/task/{helper}/stat").read().split(") ")[1][0] != "S":
+                time.sleep(0.01)
+            os.write(ready[1], helper.encode())
+            os.read(go[0], 1)
+            for _ in range(50):
+                opt.step(np.ones_like(w))
+            os.write(ready[1], str(np.unique(w)).encode())
+            os._exit(0)
+        os.close(ready[1])
+        helper, seize, interrupt = int(os.read(ready[0], 99)), 0x4206, 0x4207
+        trace = ctypes.CDLL(None).ptrace
+        frozen = trace(seize, helper, None, None) == 0 == trace(interrupt, helper, None, None)
+        os.write(go[1], b"x")
+        print(frozen, os.read(ready[0], 99).decode())
+    """
+    frozen, weights = run_python(code).split()
+    if frozen == "False":
+        pytest.skip("this system does not let a process trace its child")
+    assert weights == "[-51.]"
+
+
+def test_callers_that_compete_for_the_helpers_get_the_same_bits():
+    def run(seed):
+        rng = np.random.default_rng(seed)
+        params = [rng.standard_normal(rng.integers(1, 200_000)) for _ in range(4)]
+        opt = ds.Adam(params, clip_norm=1, track=True)
+        for _ in range(100):
+            opt.step(params[:2] + [None, params[3]])
+        return everything(opt), opt.last_step
+
+    ds.set_num_threads(1)
+    expected = list(map(run, range(6)))
+    ds.set_num_threads(7)
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(run, range(6))) == expected
+
+
+def test_helpers_compute_in_the_floating_point_mode_of_the_caller():
+    """They were started inside a step, which flushes subnormal numbers."""
+    ds.set_num_threads(2)
+    exec(BIG_STEP)
+    tiny = np.full(1 << 22, 1e-310)
+    for _ in range(5):
+        assert ds.sets.L2Ball(1e-308).project(tiny).all()
+
+
+@linux
 def test_default_thread_count():
     count = "print(ds.get_num_threads())"
     assert run_python(count, OMP_NUM_THREADS="1") == "1"
     assert run_python(count, OMP_NUM_THREADS="3") == "3"
-    one_cpu = f"import os; os.sched_setaffinity(0, [{min(os.sched_getaffinity(0))}]); {count}"
-    assert run_python(one_cpu) == "1"
-    with threadpoolctl.threadpool_limits(1):
-        assert ds.get_num_threads() == 1
+    assert run_python(count, OMP_NUM_THREADS="100000") == str(max(64, 4 * os.cpu_count()))
+    one_cpu = f"import os; os.sched_setaffinity(0, [{min(os.sched_getaffinity(0))}]); {IMPORTS}"
+    assert run_python(count, imports=one_cpu) == "1"
+
+
+def test_threadpool_limits_hold_in_every_thread():
+    before = ds.get_num_threads()
+    with ThreadPoolExecutor(1) as pool:
+        with threadpoolctl.threadpool_limits(1):
+            assert ds.get_num_threads() == pool.submit(ds.get_num_threads).result() == 1
+        assert ds.get_num_threads() == before
+
+
+def test_the_worker_threads_of_a_fit_start_no_more():
+    ds.set_num_threads(3)
+    assert in_threads(lambda _: ds.get_num_threads(), range(4), 3) == [1] * 4
+
+
+def test_overlapping_fits_restore_the_threads_of_blas():
+    def counts():
+        return {info["num_threads"] for info in blas.info()}
+
+    blas = threadpoolctl.ThreadpoolController().select(user_api="blas")
+    with blas.limit(limits=2):
+        first, second = serial_blas(), serial_blas()
+        first.__enter__()
+        second.__enter__()
+        first.__exit__(None, None, None)
+        assert counts() == {1}
+        second.__exit__(None, None, None)
+        assert counts() == {2}
+
+        X = np.random.default_rng(0).standard_normal((300, 20))
+        with ThreadPoolExecutor(2) as pool:
+            list(pool.map(lambda _: LinearClassifier().fit(X, X[:, 0] > X[:, 1] ** 2), range(8)))
+        assert counts() == {2}
 
 
 @pytest.mark.parametrize(
@@ -153,6 +246,14 @@ def test_default_thread_count():
             },
             [1],
         ),
+        (
+            {
+                "proc/self/cgroup": "2:cpuacct,cpu:/",
+                "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_quota_us": "200000",
+                "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_period_us": "100000",
+            },
+            [2],
+        ),
         ({}, []),
     ],
 )
@@ -160,19 +261,18 @@ def test_cpu_quota_of_a_container(files, quotas, tmp_path):
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    assert list(_runtime.cpu_quotas(tmp_path)) == quotas
+    assert list(_threads.cpu_quotas(tmp_path)) == quotas
 
 
 def test_a_quota_limits_the_default():
     code = """
-        ds._runtime.cpu_quotas = lambda: [1]
-        ds._runtime._set_up_threads()
+        ds._threads.cpu_quotas = lambda: [1]
+        ds._threads.set_default()
         print(ds.get_num_threads())
     """
     assert run_python(code) == "1"
 
 
-@needs_openmp
 def test_our_thread_count_is_ours_alone():
     import torch
 

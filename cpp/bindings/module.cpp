@@ -8,6 +8,9 @@
 namespace py = pybind11;
 using namespace downslope;
 
+// threadpoolctl tells this library from other modules named _core by this symbol.
+extern "C" PYBIND11_EXPORT void downslope_library() {}
+
 PYBIND11_MODULE(_core, module) {
   py::native_enum<Isa>(module, "Isa", "enum.Enum")
       .value("baseline", Isa::baseline)
@@ -25,7 +28,11 @@ PYBIND11_MODULE(_core, module) {
   module.attr("has_openmp") = has_openmp();
   module.def("thread_count", &thread_count);
   module.def("set_thread_count", &set_thread_count);
-  module.def("limit_default_thread_count", &limit_default_thread_count);
+  module.def("most_threads", &most_threads);
+  module.def("set_default_thread_count", &set_default_thread_count);
+  module.def("set_thread_limit", &set_thread_limit);
+  module.def("thread_limit", &thread_limit);
+  module.def("make_this_thread_serial", &make_this_thread_serial);
   module.def("mark_forked", &mark_forked);
 
   bind_regions(module);

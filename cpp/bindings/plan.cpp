@@ -6,6 +6,7 @@
 #include <cmath>
 
 #include "bindings/module.h"
+#include "runtime/threads.h"
 
 namespace downslope {
 namespace {
@@ -144,6 +145,7 @@ bool Plan::step(const py::sequence& gradients) {
     busy_ = false;
   }};
   const std::size_t values = take(gradients);
+  const BorrowOpenmpThreads threads(borrows_openmp);
   const StepKernels& kernels = step_kernels();
   const bool checks = on_nonfinite_ != OnNonfinite::propagate;
   const bool look_first = std::isfinite(clip_norm_) || on_nonfinite_ == OnNonfinite::skip;
@@ -224,6 +226,7 @@ void bind_plan(py::module_& module) {
       .def("check_unchanged", &Plan::check_unchanged)
       .def("nonfinite", &Plan::nonfinite)
       .def_readwrite("steps", &Plan::steps)
+      .def_readwrite("borrows_openmp", &Plan::borrows_openmp)
       .def_readonly("skipped", &Plan::skipped)
       .def_readonly("gradient_norm", &Plan::gradient_norm)
       .def_readonly("step_norm", &Plan::step_norm);

@@ -22,6 +22,7 @@ class Plan {
   std::vector<std::size_t> nonfinite() const;  // The parameters concerned, in the last step.
 
   std::uint64_t steps = 0;
+  bool borrows_openmp = false;  // See BorrowOpenmpThreads.
   bool skipped = false;
   std::optional<double> gradient_norm, step_norm;
 

@@ -7,7 +7,7 @@
 
 namespace downslope::DOWNSLOPE_ISA {
 
-// The chunks of one job that fall to one worker.
+// The chunks of one job that fall to one task.
 struct Share {
   size_t first, last;
   Tally* tallies;  // Indexed by the job's own chunk numbers.
@@ -24,8 +24,8 @@ constexpr size_t kStreamingValues = 1 << 16;
 constexpr size_t kStreamingValues = 1 << 21;
 #endif
 
-// Calls body(job, share) so that each worker gets one stretch of the whole range, the same stretch
-// in every step. Returns the sum of the tallies, if the body was to fill them.
+// Calls body(job, share) on stretches of the whole range, which are the same in every step.
+// Returns the sum of the tallies, if the body was to fill them.
 template <class Body>
 Tally each_share(const Pass& pass, bool tallied, Body body) {
   size_t cost = 0, chunks = 0;
@@ -33,10 +33,10 @@ Tally each_share(const Pass& pass, bool tallied, Body body) {
     cost += pass.jobs[j]->count + kJobOverhead;
     chunks += divide_up(pass.jobs[j]->count, kChunk);
   }
-  const int workers = workers_for(cost);
-  in_parallel(workers, [&](int worker) {
-    const size_t begin = share_start(cost, worker, workers);
-    const size_t end = share_start(cost, worker + 1, workers);
+  const int workers = workers_for(cost), tasks = tasks_for(cost, workers);
+  const bool streams = cost / workers > kStreamingValues;
+  in_parallel(tasks, workers, cost, [&](int task) {
+    const size_t begin = share_start(cost, task, tasks), end = share_start(cost, task + 1, tasks);
     Tally* tallies = pass.tallies;
     for (size_t j = 0, start = 0; j < pass.job_count && start < end; ++j) {
       Job& job = *pass.jobs[j];
@@ -45,7 +45,7 @@ Tally each_share(const Pass& pass, bool tallied, Body body) {
         if (place >= start + job.count) return job_chunks;
         return place <= start ? 0 : (place - start + kChunk / 2) / kChunk;
       };
-      const Share share{chunk_at(begin), chunk_at(end), tallies, end - begin > kStreamingValues};
+      const Share share{chunk_at(begin), chunk_at(end), tallies, streams};
       if (share.first < share.last) body(job, share);
       start += job.count + kJobOverhead;
       tallies += job_chunks;

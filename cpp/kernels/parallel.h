@@ -6,18 +6,28 @@
 
 namespace downslope::DOWNSLOPE_ISA {
 
+// Calls task(k) for k in [0, count), on up to `workers` threads. `values` is their whole work.
 template <class Task>
-void in_parallel(int workers, Task task) {
-  if (workers == 1) return task(0);
-  run_workers(
-      workers, [](void* context, int worker) { (*static_cast<Task*>(context))(worker); }, &task);
+void in_parallel(int count, int workers, size_t values, Task task) {
+  if (count == 1) return task(0);
+  const auto run = [](void* context, int k) { (*static_cast<Task*>(context))(k); };
+  run_tasks({run, &task, count, values}, workers);
+}
+
+// A thread's share is cut into several tasks, so that others can take over from one that is late.
+// Starting a task costs about as much as a few hundred values.
+constexpr size_t kValuesPerTask = 16384, kMostTasksPerWorker = 32;
+
+DOWNSLOPE_INLINE int tasks_for(size_t values, int workers) {
+  if (workers == 1) return 1;
+  return workers * int(clamp<size_t>(values / workers / kValuesPerTask, 1, kMostTasksPerWorker));
 }
 
 DOWNSLOPE_INLINE size_t divide_up(size_t a, size_t b) { return (a + b - 1) / b; }
 
-// Where a worker's share of n items begins.
-DOWNSLOPE_INLINE size_t share_start(size_t n, int worker, int workers) {
-  return n / workers * worker + n % workers * worker / workers;
+// Where share k of n items begins.
+DOWNSLOPE_INLINE size_t share_start(size_t n, int k, int shares) {
+  return n / shares * k + n % shares * k / shares;
 }
 
 constexpr size_t kMostSegments = 256;
@@ -28,9 +38,10 @@ template <class Body>
 size_t each_segment(size_t n, int workers, Body body) {
   const size_t length = kSegmentUnit * (1 + n / (kSegmentUnit * kMostSegments));
   const size_t segments = divide_up(n, length);
-  in_parallel(workers, [&](int worker) {
-    const size_t last = share_start(segments, worker + 1, workers);
-    for (size_t s = share_start(segments, worker, workers); s < last; ++s) {
+  const int tasks = tasks_for(n, workers);
+  in_parallel(tasks, workers, n, [&](int task) {
+    const size_t last = share_start(segments, task + 1, tasks);
+    for (size_t s = share_start(segments, task, tasks); s < last; ++s) {
       body(s, s * length, min(n, (s + 1) * length));
     }
   });

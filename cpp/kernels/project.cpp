@@ -53,7 +53,7 @@ bool project_lines(const Region& region, const Projection& task) {
   const int workers = tile_workers(region, task.workers);
   const int line_workers = workers == 1 && task.workers > 1 ? workers_for(n) : 1;
   bool finite = true;
-  in_parallel(workers, [&](int worker) {
+  in_parallel(workers, workers, region.outer * n * inner, [&](int worker) {
     double* const peaks = static_cast<double*>(task.workspace) + worker * workspace_doubles(region);
     T* const tile = reinterpret_cast<T*>(peaks + peak_workspace(n));
     T* const metric_tile = tile + tile_values(region);

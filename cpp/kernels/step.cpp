@@ -230,16 +230,16 @@ Tally measure(const Pass& pass) {
 }
 
 Tally sweep(const Pass& pass) {
+  const FlushSubnormals flush;
   return each_share(pass, pass.track_step, [&](Job& job, Share share) {
-    const FlushSubnormals flush;
     job.is_double ? sweep_with_rule<double>(pass, job, share)
                   : sweep_with_rule<float>(pass, job, share);
   });
 }
 
 Tally settle(const Pass& pass) {
+  const FlushSubnormals flush;
   return each_share(pass, pass.track_step, [&](Job& job, Share share) {
-    const FlushSubnormals flush;
     job.is_double ? settle_share<double>(pass, job, share) : settle_share<float>(pass, job, share);
   });
 }

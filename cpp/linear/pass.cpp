@@ -126,7 +126,8 @@ double row_pass(const DataTerm& data, const RowPass& pass) {
   const size_t size = data.outputs * (data.x.columns + 1), tile = kTileRows * data.outputs;
   const int workers = pass.workers;
   double* const totals = pass.scratch + workers * tile;
-  in_parallel(workers, [&](int worker) {
+  const size_t entries = pass.subset.count * divide_up(data.x.stored, max<size_t>(data.x.rows, 1));
+  in_parallel(workers, workers, entries * data.outputs, [&](int worker) {
     double* const total = worker == 0 || !pass.total ? pass.total : totals + (worker - 1) * size;
     if (worker > 0 && total) each(size, [=](size_t i) DOWNSLOPE_LAMBDA { total[i] = 0; });
     double* const z = pass.scratch + worker * tile;

@@ -6,9 +6,9 @@ namespace downslope::DOWNSLOPE_ISA {
 namespace {
 
 template <class Body>
-void each_row_share(size_t rows, int workers, Body body) {
-  in_parallel(workers, [&](int worker) {
-    body(worker, share_start(rows, worker, workers), share_start(rows, worker + 1, workers));
+void each_row_share(const Matrix& x, int workers, Body body) {
+  in_parallel(workers, workers, x.stored, [&](int worker) {
+    body(worker, share_start(x.rows, worker, workers), share_start(x.rows, worker + 1, workers));
   });
 }
 
@@ -39,7 +39,7 @@ Defect survey_rows(Rows<T, Index> rows, double* norms, std::uint64_t* seen, int 
     if (!ordered) return Defect::row_starts;
   }
   unsigned found = 0;
-  each_row_share(x.rows, workers, [&](int worker, size_t begin, size_t end) {
+  each_row_share(x, workers, [&](int worker, size_t begin, size_t end) {
     unsigned own = 0;
     for (size_t i = begin; i < end; ++i) {
       const auto row = rows[i];
@@ -60,7 +60,7 @@ Defect survey(const Matrix& x, double* norms, std::uint64_t* seen, int workers) 
 
 void moments(const Matrix& x, const double* weights, const double* shift, double* sums,
              int workers) {
-  each_row_share(x.rows, workers, [&](int worker, size_t begin, size_t end) {
+  each_row_share(x, workers, [&](int worker, size_t begin, size_t end) {
     double* const mass = sums + 3 * x.columns * worker;
     double *const first = mass + x.columns, *const second = first + x.columns;
     visit_rows(x, [=](auto rows) {
@@ -83,7 +83,7 @@ void row_norms(const Matrix& x, const double* mobility, const double* means, dou
     return mobility[j] * (value - means[j]) * (value - means[j]);
   };
   const double empty = sum(x.columns, [=](size_t j) DOWNSLOPE_LAMBDA { return square(j, 0); });
-  each_row_share(x.rows, workers_for(x.stored), [&](int, size_t begin, size_t end) {
+  each_row_share(x, workers_for(x.stored), [&](int, size_t begin, size_t end) {
     visit_rows(x, [=](auto rows) {
       for (size_t i = begin; i < end; ++i) {
         out[i] = rows[i].total(square);

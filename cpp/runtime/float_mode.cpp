@@ -27,8 +27,14 @@ void write_mode(std::uint64_t) {}
 
 }  // namespace
 
-FlushSubnormals::FlushSubnormals() : saved_(read_mode()) { write_mode(saved_ | kFlush); }
+std::uint64_t current_float_mode() { return read_mode(); }
 
-FlushSubnormals::~FlushSubnormals() { write_mode(saved_); }
+ScopedFloatMode::ScopedFloatMode(std::uint64_t mode) : saved_(read_mode()) { write_mode(mode); }
+
+ScopedFloatMode::~ScopedFloatMode() { write_mode(saved_); }
+
+FlushSubnormals::FlushSubnormals() : ScopedFloatMode(read_mode() | kFlush) {}
+
+FlushSubnormals::~FlushSubnormals() = default;
 
 }  // namespace downslope

@@ -2,6 +2,10 @@
 
 #include <algorithm>
 #include <atomic>
+#include <thread>
+
+#include "runtime/pool.h"
+#include "runtime/task_queue.h"
 
 #if defined(_OPENMP)
 #include <omp.h>
@@ -10,57 +14,101 @@
 namespace downslope {
 namespace {
 
-// A share smaller than this takes less time than starting and joining a spinning thread.
+// A share smaller than this takes less time than handing it to a thread that is awake.
 constexpr std::size_t kValuesPerWorker = 8192;
 
-std::atomic<int> chosen{0};
-std::atomic<int> default_limit{0};
-std::atomic<bool> forked{false};
+std::atomic<int> chosen_count{0}, default_count{1}, count_limit{0};
+std::atomic<bool> default_is_requested{false}, forked{false};
+thread_local bool is_serial = false, borrows_openmp = false;
+
+#if defined(_OPENMP)
+
+// OpenMP's count is how PyTorch's set_num_threads and joblib's workers reach us.
+int default_thread_count() {
+  const int count = omp_get_max_threads();
+  return default_is_requested ? count : std::min({count, omp_get_num_procs(), +default_count});
+}
+
+#else
+
+int default_thread_count() { return default_count; }
+
+#endif
+
+// PyTorch's builds for Linux use GNU OpenMP. Any other runtime would be one more pool.
+#if defined(_OPENMP) && !defined(__clang__)
+
+bool try_run_on_openmp(const Tasks& tasks, int threads) {
+  if (!borrows_openmp || forked) return false;
+  TaskQueue queue(threads);
+  queue.fill(tasks, threads);
+  // The team is always whole, even for fewer threads: GNU OpenMP ends the threads that a smaller
+  // team leaves out, and the next region, ours or PyTorch's, would have to start them again.
+#pragma omp parallel num_threads(thread_count())
+  if (const int thread = omp_get_thread_num(); thread < threads) queue.drain(thread);
+  return true;
+}
+
+#else
+
+bool try_run_on_openmp(const Tasks&, int) { return false; }
+
+#endif
 
 }  // namespace
 
-void set_thread_count(int count) { chosen = count; }
+bool has_openmp() {
+#if defined(_OPENMP)
+  return true;
+#else
+  return false;
+#endif
+}
 
-void limit_default_thread_count(int limit) { default_limit = limit; }
+// OpenMP ends the process when it cannot start a thread, so absurd counts must not reach it.
+int most_threads() {
+  static const int most = std::max(64, 4 * int(std::thread::hardware_concurrency()));
+  return most;
+}
 
-void mark_forked() { forked = true; }
+int thread_count() {
+  if (is_serial) return 1;
+  if (const int count = chosen_count) return count;
+  const int limit = count_limit;
+  return std::min({default_thread_count(), most_threads(), limit ? limit : most_threads()});
+}
+
+void set_thread_count(int count) { chosen_count = std::clamp(count, 0, most_threads()); }
+
+void set_default_thread_count(int count, bool requested) {
+  default_count = std::max(count, 1);
+  default_is_requested = requested;
+}
+
+void set_thread_limit(int limit) { count_limit = std::max(limit, 0); }
+
+int thread_limit() { return count_limit; }
+
+void make_this_thread_serial() { is_serial = true; }
+
+void mark_forked() {
+  forked = true;
+  abandon_pool();
+}
 
 int workers_for(std::size_t values) {
   const std::size_t shares = values / kValuesPerWorker;
   return shares < 2 ? 1 : static_cast<int>(std::min<std::size_t>(shares, thread_count()));
 }
 
-#if defined(_OPENMP)
-
-bool has_openmp() { return true; }
-
-int thread_count() {
-  if (forked) return 1;
-  if (const int count = chosen) return count;
-  const int limit = default_limit, wanted = omp_get_max_threads();
-  return limit == 0 ? wanted : std::min({wanted, omp_get_num_procs(), limit});
+void run_tasks(const Tasks& tasks, int threads) {
+  if (!try_run_on_openmp(tasks, threads)) run_on_pool(tasks, threads);
 }
 
-void run_workers(int workers, void (*task)(void*, int), void* context) {
-  if (workers == 1) return task(context, 0);
-  // The team is always whole, even for fewer workers: GNU OpenMP ends the threads that a smaller
-  // team leaves out, and the next region, ours or PyTorch's, would have to start them again.
-#pragma omp parallel num_threads(thread_count())
-  for (int worker = omp_get_thread_num(); worker < workers; worker += omp_get_num_threads()) {
-    task(context, worker);
-  }
+BorrowOpenmpThreads::BorrowOpenmpThreads(bool wanted) : before_(borrows_openmp) {
+  borrows_openmp = wanted;
 }
 
-#else
-
-bool has_openmp() { return false; }
-
-int thread_count() { return 1; }
-
-void run_workers(int workers, void (*task)(void*, int), void* context) {
-  for (int worker = 0; worker < workers; ++worker) task(context, worker);
-}
-
-#endif
+BorrowOpenmpThreads::~BorrowOpenmpThreads() { borrows_openmp = before_; }
 
 }  // namespace downslope

@@ -7,19 +7,48 @@ namespace downslope {
 
 bool has_openmp();
 
-// The count that was set, or else OpenMP's count. Always 1 after a fork, where GNU OpenMP would
-// wait for threads that the child does not have.
+// The count that was set, or else the least of OpenMP's count and the two limits below.
 int thread_count();
+int most_threads();
 void set_thread_count(int count);  // 0 returns to the default.
-// Caps the default at `limit`, and at the CPUs that the process may run on.
-void limit_default_thread_count(int limit);
+
+// The CPUs that the process may use, or what OMP_NUM_THREADS asks for if `requested`.
+void set_default_thread_count(int count, bool requested);
+// threadpoolctl's limit, for all threads of the process. 0 is none.
+void set_thread_limit(int limit);
+int thread_limit();
+
+// From now on, the calling thread works alone. For threads that are themselves part of a pool.
+void make_this_thread_serial();
+
+// After a fork. GNU OpenMP would wait for threads that the child does not have.
 void mark_forked();
 
-// How many workers pay for `values` array entries of cheap arithmetic.
+// How many threads pay for `values` array entries of cheap arithmetic.
 int workers_for(std::size_t values);
 
-// Calls task(context, worker) once for each worker in [0, workers). Tasks must not throw, and must
-// not wait for each other: they share threads when OpenMP grants fewer than were asked for.
-void run_workers(int workers, void (*task)(void*, int), void* context);
+// run(context, task) for each task in [0, count). Tasks must not throw, and must not wait for each
+// other, since any number of them may fall to one thread.
+struct Tasks {
+  void (*run)(void* context, int task);
+  void* context;
+  int count;
+  std::size_t values;  // Their work, in array entries of cheap arithmetic.
+};
+
+void run_tasks(const Tasks& tasks, int threads);
+
+// Until the end of the scope, this thread's regions run on OpenMP's threads if `wanted` and if they
+// are PyTorch's. Those are awake after its backward pass, and would compete with any others.
+class BorrowOpenmpThreads {
+ public:
+  explicit BorrowOpenmpThreads(bool wanted);
+  ~BorrowOpenmpThreads();
+  BorrowOpenmpThreads(const BorrowOpenmpThreads&) = delete;
+  BorrowOpenmpThreads& operator=(const BorrowOpenmpThreads&) = delete;
+
+ private:
+  bool before_;
+};
 
 }  // namespace downslope

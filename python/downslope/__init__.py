@@ -4,7 +4,9 @@ import importlib as _importlib
 from types import ModuleType as _ModuleType
 
 from downslope import diagnostics, init, line_search, losses, schedules, sets, stop
-from downslope._runtime import get_num_threads, set_num_threads, show_config
+from downslope._runtime import VERSION as __version__
+from downslope._runtime import show_config
+from downslope._threads import get_num_threads, set_num_threads
 from downslope.averaging import EMA, SWA, Polyak
 from downslope.optimizers import SGD, AdaGrad, Adam, AdamW, Optimizer, RMSProp, Rows
 from downslope.solve._constraints import Equality, Inequality
@@ -14,8 +16,6 @@ from downslope.solve._monitor import Monitor
 from downslope.solve._result import Result, Status
 from downslope.solve._scipy import scipy_method
 from downslope.solve._train import train
-
-__version__ = "0.1.0"
 
 __all__ = [
     "EMA",

@@ -1,21 +1,26 @@
 """Threads for work that Python hands out."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 from threadpoolctl import ThreadpoolController
+
+from downslope import _core
 
 _T = TypeVar("_T")
 _R = TypeVar("_R")
 
 
 def in_threads(function: Callable[[_T], _R], items: Sequence[_T], threads: int) -> list[_R]:
+    """Map `function` over the items on `threads` threads in all: they start no more of their own."""
     if threads == 1 or len(items) == 1:
         return [function(item) for item in items]
-    pool = ThreadPoolExecutor(threads)
+    pool = ThreadPoolExecutor(threads, initializer=_core.make_this_thread_serial)
     try:
         return list(pool.map(function, items))
     finally:
@@ -23,11 +28,37 @@ def in_threads(function: Callable[[_T], _R], items: Sequence[_T], threads: int) 
 
 
 @functools.cache
-def _libraries() -> Any:
+def _blas() -> Any:
     return ThreadpoolController().select(user_api="blas")
 
 
-def serial_blas() -> AbstractContextManager[Any]:
-    """Idle BLAS threads spin, and then take the cores from our passes, and ours from them."""
-    limit: AbstractContextManager[Any] = _libraries().limit(limits=1)
-    return limit
+class _SerialBlas:
+    """BLAS's count belongs to the process, so the first fit to come sets it and the last restores it."""
+
+    def __init__(self) -> None:
+        self._lock, self._users = threading.Lock(), 0
+        self._limit: Any = None
+
+    @contextlib.contextmanager
+    def __call__(self) -> Iterator[None]:
+        with self._lock:
+            if self._users == 0:
+                self._limit = _blas().limit(limits=1)
+            self._users += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._users -= 1
+                if self._users == 0:
+                    self._limit.restore_original_limits()
+
+    def reset_after_fork(self) -> None:
+        if self._users:
+            self._limit.restore_original_limits()
+        self._lock, self._users = threading.Lock(), 0
+
+
+# Idle BLAS threads spin, and would take the cores from our passes.
+serial_blas = _SerialBlas()
+os.register_at_fork(after_in_child=serial_blas.reset_after_fork)

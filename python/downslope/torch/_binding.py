@@ -104,6 +104,7 @@ class Binding:
         self.plan = make_plan(
             self._parameters, whole, seeds, reduce, functools.partial(_read, self.tensors)
         )
+        self.plan.borrows_openmp = True
 
         for tensor, own in zip(self.tensors, keywords, strict=True):
             if views := tensor.publish_state(state.get(tensor.param, {}), own):
