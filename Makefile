@@ -3,6 +3,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
+# Packages are installed uncompiled. Without bytecode, each import of PyTorch takes many seconds.
+unexport PYTHONDONTWRITEBYTECODE
 
 CPP := $(shell find cpp bench -name '*.cpp' -o -name '*.h')
 PIP := $(BIN)/python -m pip install --quiet --no-compile
@@ -27,6 +29,7 @@ lint: $(VENV)/group-test $(VENV)/group-lint build
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 	$(BIN)/clang-format --dry-run --Werror $(CPP)
 	@# The linker may pick an AVX copy of any inline function that the builds share.
 	! find build/$(notdir $(VENV)) -path '*/avx*.dir/*.o' | xargs -r nm | grep ' W ' | grep -v '[46]avx'

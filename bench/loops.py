@@ -98,7 +98,7 @@ def matrix_objective():
 
 
 def changing_tensors(change, count=400):
-    """Timed: `count` steps on as many tensors of 64 values, with change(params, step) before each."""
+    """`count` steps on as many tensors of 64 values, with change(params, step) before each."""
     import torch
 
     def build(library):

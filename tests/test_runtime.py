@@ -170,7 +170,7 @@ def test_callers_that_compete_for_the_helpers_get_the_same_bits():
         params = [rng.standard_normal(rng.integers(1, 200_000)) for _ in range(4)]
         opt = ds.Adam(params, clip_norm=1, track=True)
         for _ in range(100):
-            opt.step(params[:2] + [None, params[3]])
+            opt.step([*params[:2], None, params[3]])
         return everything(opt), opt.last_step
 
     ds.set_num_threads(1)

@@ -57,7 +57,11 @@ Layout::Layout(const py::array& array)
 }
 
 bool Layout::matches(const py::array& array) const {
-  return (array.flags() & order_) && element_of(array) == element_ &&
+  return element_of(array) == element_ && matches_but_for_element(array);
+}
+
+bool Layout::matches_but_for_element(const py::array& array) const {
+  return (array.flags() & order_) &&
          std::equal(shape_.begin(), shape_.end(), array.shape(), array.shape() + array.ndim());
 }
 

@@ -55,6 +55,7 @@ class Layout {
   explicit Layout(const py::array& array);
 
   bool matches(const py::array& array) const;
+  bool matches_but_for_element(const py::array& array) const;
   py::array allocate() const;
 
   const std::vector<py::ssize_t>& shape() const { return shape_; }

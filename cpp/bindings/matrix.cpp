@@ -32,6 +32,15 @@ py::array moments(const BoundMatrix& bound, py::handle weights, py::handle shift
   return sums;
 }
 
+// Adds to sums of shape (3, columns), at a cost that follows the entries and not the columns.
+void add_moments(const BoundMatrix& bound, py::handle weights, py::handle shift, py::handle sums) {
+  const Matrix& x = bound.matrix();
+  const double *const shares = doubles(weights, x.rows), *const origin = doubles(shift, x.columns);
+  double* const out = writable_doubles(sums, 3 * x.columns);
+  const ReleaseGil release(x.stored);
+  linear_kernels().moments(x, shares, origin, out, 1);
+}
+
 py::array row_norms(const BoundMatrix& bound, py::handle mobility, py::handle means) {
   const Matrix& x = bound.matrix();
   py::array_t<double> norms(x.rows);
@@ -70,7 +79,8 @@ BoundMatrix::BoundMatrix(py::array values, py::object indices, py::object starts
     const py::ssize_t item = values.itemsize();
     if (element_of(values) != real_element(x.is_double) || !is_aligned(values) ||
         values.ndim() != 2 || std::size_t(values.shape(0)) != rows ||
-        std::size_t(values.shape(1)) != columns || (columns > 1 && values.strides(1) != item) ||
+        std::size_t(values.shape(1)) != columns ||
+        (rows > 0 && columns > 1 && values.strides(1) != item) ||
         (rows > 1 && values.strides(0) % item != 0)) {
       throw py::value_error("a kernel was given a matrix of the wrong shape, dtype or layout");
     }
@@ -139,6 +149,7 @@ void bind_matrix(py::module_& module) {
       .def_property_readonly("defect", &BoundMatrix::defect)
       .def_property_readonly("squared_norms", &BoundMatrix::squared_norms)
       .def("moments", &moments)
+      .def("add_moments", &add_moments)
       .def("row_norms", &row_norms)
       .def("gather", &gather);
 }

@@ -39,7 +39,7 @@ PYBIND11_MODULE(_core, module) {
   bind_plan(module);
   bind_losses(module);
   bind_vectors(module);
-  bind_tensors(module);
+  bind_watch(module);
   bind_matrix(module);
   bind_linear(module);
 }

@@ -9,7 +9,7 @@ void bind_regions(pybind11::module_& module);
 void bind_plan(pybind11::module_& module);
 void bind_losses(pybind11::module_& module);
 void bind_vectors(pybind11::module_& module);
-void bind_tensors(pybind11::module_& module);
+void bind_watch(pybind11::module_& module);
 void bind_matrix(pybind11::module_& module);
 void bind_linear(pybind11::module_& module);
 

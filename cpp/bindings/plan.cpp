@@ -23,60 +23,106 @@ double value_of(Norm norm) { return norm.scaled * norm.unit; }
 
 }  // namespace
 
-Plan::Plan(const std::vector<Slot>& slots, py::function convert, OnNonfinite on_nonfinite,
-           double clip_norm, bool track, py::object reduce)
-    : slots_(slots),
+Plan::Plan(std::size_t size, py::function convert, OnNonfinite on_nonfinite, double clip_norm,
+           bool track, py::object reduce)
+    : slots_(size),
+      slot_objects_(size),
       convert_(std::move(convert)),
       on_nonfinite_(on_nonfinite),
       clip_norm_(clip_norm),
       track_(track),
-      reduce_(std::move(reduce)) {
-  for (const Slot& slot : slots_) {
-    for (const Extent& extent : slot.extents()) {
-      if (extent.begin != extent.end) written_.push_back(extent);
+      reduce_(std::move(reduce)) {}
+
+void Plan::refuse_if_busy() const {
+  if (busy_) throw std::runtime_error("step was called from inside a step of the same optimizer");
+}
+
+void Plan::bind(std::size_t index, py::object slot) {
+  refuse_if_busy();
+  slots_.at(index) = slot.cast<Slot*>();
+  rebound_ = true;
+  std::swap(slot_objects_[index], slot);
+}
+
+void Plan::move_weights(std::size_t index, py::array weights) {
+  refuse_if_busy();
+  if (!slots_.at(index)) throw py::value_error("that parameter is not bound");
+  rebound_ = true;
+  slots_[index]->move_weights(std::move(weights));
+}
+
+void Plan::check_disjoint() {
+  if (!rebound_) return;
+  written_.clear();
+  for (const Slot* slot : slots_) {
+    if (!slot) continue;
+    for (const Extent& extent : slot->extents()) {
+      if (extent.begin != extent.end) written_.push_back({extent, slot});
     }
   }
-  std::sort(written_.begin(), written_.end(), [](Extent a, Extent b) { return a.begin < b.begin; });
-  const auto overlap = [](Extent a, Extent b) { return a.overlaps(b); };
-  if (std::adjacent_find(written_.begin(), written_.end(), overlap) != written_.end()) {
-    throw py::value_error("parameters and their state must not share memory");
+  std::stable_sort(written_.begin(), written_.end(),
+                   [](Written a, Written b) { return a.extent.begin < b.extent.begin; });
+  const auto overlap = [](Written a, Written b) { return a.extent.overlaps(b.extent); };
+  const auto clash = std::adjacent_find(written_.begin(), written_.end(), overlap);
+  if (clash != written_.end()) {
+    throw py::value_error(clash[0].owner->name() + " and " + clash[1].owner->name() +
+                          " overlap in memory, or their state does; give shared weights once, and "
+                          "add up their gradients");
   }
+  rebound_ = false;
 }
 
 void Plan::check_unchanged() const {
-  for (const Slot& slot : slots_) slot.check_unchanged();
+  for (const Slot* slot : slots_) {
+    if (slot) slot->check_unchanged();
+  }
+}
+
+Handles Plan::held() const {
+  Handles all(slot_objects_.begin(), slot_objects_.end());
+  all.insert(all.end(), {convert_, reduce_});
+  return all;
 }
 
 bool Plan::is_written(Extent extent) const {
-  const auto next = std::partition_point(written_.begin(), written_.end(),
-                                         [&](Extent other) { return other.end <= extent.begin; });
-  return next != written_.end() && next->overlaps(extent);
+  const auto is_before = [&](Written other) { return other.extent.end <= extent.begin; };
+  const auto next = std::partition_point(written_.begin(), written_.end(), is_before);
+  return next != written_.end() && next->extent.overlaps(extent);
+}
+
+// Replaces `gradient` by the object that the job then reads.
+void Plan::take_gradient(std::size_t index, py::object& gradient) {
+  Slot& slot = *slots_[index];
+  if (slot.take_dense(gradient) && !is_written(slot.dense_gradient())) return;
+  gradient = convert_(index, gradient);
+  if (py::isinstance<py::tuple>(gradient)) {
+    const auto [indices, rows] = gradient.cast<std::pair<py::array, py::array>>();
+    return slot.take_rows(indices, rows);
+  }
+  if (slot.take_dense(gradient) && !is_written(slot.dense_gradient())) return;
+  gradient = gradient.attr("copy")("K");
+  if (!slot.take_dense(gradient)) {
+    throw py::value_error("a gradient was not converted to its parameter's layout");
+  }
 }
 
 // Checks every gradient and readies the jobs. Returns the number of values that they cover.
 std::size_t Plan::take(const py::sequence& gradients) {
   if (gradients.size() != slots_.size()) throw py::value_error("wrong number of gradients");
+  check_disjoint();
   stepping_.clear();
   settling_.clear();
   projecting_.clear();
   std::size_t values = 0, chunks = 0;
   for (std::size_t i = 0; i < slots_.size(); ++i) {
-    Slot& slot = slots_[i];
+    if (!slots_[i]) continue;
+    Slot& slot = *slots_[i];
     Job& job = slot.job;
     py::object gradient = gradients[i];
     const bool idle = gradient.is_none();
-    if (idle) {
-      slot.take_nothing();
-    } else if (!slot.take_dense(gradient) || is_written(slot.dense_gradient())) {
-      gradient = convert_(i, gradient);
-      if (py::isinstance<py::tuple>(gradient)) {
-        const auto [indices, rows] = gradient.cast<std::pair<py::array, py::array>>();
-        slot.take_rows(indices, rows);
-      } else if (!slot.take_dense(gradient)) {
-        throw py::value_error("a gradient was not converted to its parameter's layout");
-      }
-    }
-    held_.push_back(std::move(gradient));
+    slot.read_mirrors();
+    idle ? slot.take_nothing() : take_gradient(i, gradient);
+    gradients_.push_back(std::move(gradient));
     const bool settles = idle ? job.average && job.group->average_weight != 0 : !!job.proposal;
     if (!idle) stepping_.push_back(&job);
     if (!idle && settles) projecting_.push_back(&slot);
@@ -117,7 +163,7 @@ bool Plan::any_nonfinite() const {
 std::vector<std::size_t> Plan::nonfinite() const {
   std::vector<std::size_t> indices;
   for (std::size_t i = 0; i < slots_.size(); ++i) {
-    if (slots_[i].job.nonfinite) indices.push_back(i);
+    if (slots_[i] && slots_[i]->job.nonfinite) indices.push_back(i);
   }
   return indices;
 }
@@ -138,10 +184,10 @@ std::exception_ptr Plan::run_user_projections() {
 }
 
 bool Plan::step(const py::sequence& gradients) {
-  if (busy_) throw std::runtime_error("step was called from inside a step of the same optimizer");
+  refuse_if_busy();
   busy_ = true;
   const AtExit finish{[this] {
-    held_.clear();
+    gradients_.clear();
     busy_ = false;
   }};
   const std::size_t values = take(gradients);
@@ -175,6 +221,9 @@ bool Plan::step(const py::sequence& gradients) {
       sums.step = sums.step + kernels.settle(pass_over(settling_)).step;
     }
     for (Job* job : stepping_) *job->clock = {job->clock->steps + 1, job->carry};
+    for (const Slot* slot : slots_) {
+      if (slot) slot->write_mirrors();
+    }
     ++steps;
   }
   skipped = dropped;
@@ -215,13 +264,17 @@ void bind_plan(py::module_& module) {
       .def_readwrite("l1", &Group::l1)
       .def_readwrite("average_weight", &Group::average_weight);
 
-  py::class_<Slot>(module, "Slot")
+  py::class_<Slot>(module, "Slot", collected<Slot>())
       .def(py::init<std::string, py::array, py::object, const std::vector<py::array>&, py::array,
-                    std::uint64_t, py::object, py::object, py::object, py::object>());
+                    std::uint64_t, py::object, py::object, py::object, py::object>())
+      .def("expect_axes", &Slot::expect_axes)
+      .def("mirror_clock", &Slot::mirror_clock);
 
-  py::class_<Plan>(module, "Plan")
-      .def(
-          py::init<const std::vector<Slot>&, py::function, OnNonfinite, double, bool, py::object>())
+  py::class_<Plan>(module, "Plan", collected<Plan>())
+      .def(py::init<std::size_t, py::function, OnNonfinite, double, bool, py::object>())
+      .def("bind", &Plan::bind)
+      .def("move_weights", &Plan::move_weights)
+      .def("check_disjoint", &Plan::check_disjoint)
       .def("step", &Plan::step)
       .def("check_unchanged", &Plan::check_unchanged)
       .def("nonfinite", &Plan::nonfinite)

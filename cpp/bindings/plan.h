@@ -1,4 +1,4 @@
-// All the parameters of an optimizer, bound once, and the passes that make up a step.
+// All the parameters of an optimizer, and the passes that make up a step.
 #pragma once
 
 #include "bindings/slot.h"
@@ -9,11 +9,17 @@ enum class OnNonfinite { raise, skip, propagate };
 
 class Plan {
  public:
+  // Room for `size` parameters, none of them bound yet.
+  //
   // convert(index, gradient) is called for a gradient that cannot be used as it is. It raises, or
-  // returns an array of its own that is laid out as the parameter is, or (indices, values).
+  // returns an array that is laid out as the parameter is, or (indices, values).
   // `reduce`, unless it is None, adds up a list of numbers over the ranks that share the model.
-  Plan(const std::vector<Slot>& slots, py::function convert, OnNonfinite on_nonfinite,
-       double clip_norm, bool track, py::object reduce);
+  Plan(std::size_t size, py::function convert, OnNonfinite on_nonfinite, double clip_norm,
+       bool track, py::object reduce);
+
+  void bind(std::size_t index, py::object slot);  // None unbinds. Its gradient must then be None.
+  void move_weights(std::size_t index, py::array weights);
+  void check_disjoint();  // Raises if two bound arrays share memory. `step` calls it too.
 
   // Returns false if the caller should raise for a gradient that was not finite.
   bool step(const py::sequence& gradients);
@@ -21,12 +27,21 @@ class Plan {
   void check_unchanged() const;
   std::vector<std::size_t> nonfinite() const;  // The parameters concerned, in the last step.
 
+  Handles held() const;
+
   std::uint64_t steps = 0;
   bool borrows_openmp = false;  // See BorrowOpenmpThreads.
   bool skipped = false;
   std::optional<double> gradient_norm, step_norm;
 
  private:
+  struct Written {
+    Extent extent;
+    const Slot* owner;
+  };
+
+  void refuse_if_busy() const;
+  void take_gradient(std::size_t index, py::object& gradient);
   std::size_t take(const py::sequence& gradients);
   bool is_written(Extent extent) const;
   Pass pass_over(const std::vector<Job*>& jobs);
@@ -34,17 +49,19 @@ class Plan {
   bool any_nonfinite() const;
   std::exception_ptr run_user_projections();
 
-  std::vector<Slot> slots_;
+  std::vector<Slot*> slots_;  // Null where none is bound.
+  std::vector<py::object> slot_objects_;
   py::function convert_;
   OnNonfinite on_nonfinite_;
   double clip_norm_;
   bool track_;
   py::object reduce_;
-  std::vector<Extent> written_;  // Sorted and disjoint.
+  std::vector<Written> written_;  // Sorted and disjoint, unless `rebound_`.
+  bool rebound_ = false;
   bool busy_ = false;
 
   // Reused from step to step.
-  std::vector<py::object> held_;
+  std::vector<py::object> gradients_;
   std::vector<Job*> stepping_, settling_;
   std::vector<Slot*> projecting_;
   std::vector<Tally> tallies_;

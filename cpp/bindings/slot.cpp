@@ -1,6 +1,6 @@
 #include "bindings/slot.h"
 
-#include "bindings/tensors.h"
+#include <algorithm>
 
 namespace downslope {
 namespace {
@@ -22,6 +22,7 @@ Slot::Slot(std::string name, py::array weights, py::object group,
     : name_(std::move(name)),
       weights_(std::move(weights)),
       layout_(weights_),
+      tensor_layout_(layout_, {}),
       owners_{group, project},
       extents_{Extent(weights_)} {
   job.is_double = layout_.element() == Element::float64;
@@ -76,6 +77,56 @@ void Slot::bind_projection(const py::object& project, const py::object& proposal
   if (adaptive) job.metric = bind(metric, real_element(job.is_double), layout_.size());
 }
 
+void Slot::expect_axes(const std::vector<int>& axes) {
+  std::vector<int> sorted = axes;
+  std::sort(sorted.begin(), sorted.end());
+  if (std::adjacent_find(sorted.begin(), sorted.end()) != sorted.end()) {
+    throw py::value_error("an axis repeats");
+  }
+  tensor_layout_ = TensorLayout(layout_, axes);
+}
+
+void Slot::mirror_clock(std::size_t index, const py::array& value) {
+  if (index >= sizeof(Clock) / sizeof(double)) throw py::index_error("a clock has no such entry");
+  const bool is_double = element_of(value) == Element::float64;
+  void* const data = writable(value, real_element(is_double), 1);
+  owners_.push_back(value);
+  mirrors_.push_back({reinterpret_cast<double*>(job.clock) + index, data, is_double});
+}
+
+void Slot::read_mirrors() {
+  for (const auto [entry, value, is_double] : mirrors_) {
+    if (is_double) {
+      *entry = *static_cast<double*>(value);
+    } else if (const float given = *static_cast<float*>(value); given != float(*entry)) {
+      *entry = given;  // Otherwise the clock keeps the digits that a float lacks.
+    }
+  }
+}
+
+void Slot::write_mirrors() const {
+  for (const auto [entry, value, is_double] : mirrors_) {
+    if (is_double) {
+      *static_cast<double*>(value) = *entry;
+    } else {
+      *static_cast<float*>(value) = float(*entry);
+    }
+  }
+}
+
+void Slot::move_weights(py::array weights) {
+  if (!layout_.matches(weights)) throw py::value_error(name_ + " has another layout");
+  job.weights = buffer_of(weights);
+  extents_[0] = Extent(weights);
+  weights_ = std::move(weights);
+}
+
+Handles Slot::held() const {
+  Handles all(owners_.begin(), owners_.end());
+  all.insert(all.end(), {weights_, user_projection_});
+  return all;
+}
+
 void Slot::check_unchanged() const {
   if (weights_.data() != job.weights.data || !layout_.matches(weights_)) {
     throw py::value_error(name_ +
@@ -93,20 +144,29 @@ void Slot::take_nothing() {
   job.carry = job.clock->carry;
 }
 
+// A bfloat16 parameter's gradient may be as precise as its arithmetic.
+bool Slot::can_read(Element gradient) const {
+  return gradient == layout_.element() || gradient == real_element(job.is_double);
+}
+
 bool Slot::take_dense(py::handle gradient) {
-  if (!is_plain_array(gradient)) {
-    const std::optional<Tensor> tensor = tensor_of(gradient);
-    void* const data = tensor ? data_if_like(*tensor, layout_) : nullptr;
-    take_nothing();
-    job.gradient = {data,
-                    job.weights.storage == Storage::bfloat16 ? Storage::bfloat16 : Storage::native};
-    return data;
-  }
-  const auto array = py::reinterpret_borrow<py::array>(gradient);
-  if (!layout_.matches(array)) return false;
   take_nothing();
-  job.gradient = buffer_of(array);
+  if (is_plain_array(gradient)) {
+    const auto array = py::reinterpret_borrow<py::array>(gradient);
+    if (!can_read(element_of(array)) || !layout_.matches_but_for_element(array)) return false;
+    job.gradient = buffer_of(array);
+    return true;
+  }
+  const std::optional<TensorValues> values = values_if_like(gradient, tensor_layout_);
+  if (!values || !can_read(values->element)) return false;
+  const bool narrow = values->element == Element::bfloat16;
+  job.gradient = {values->data, narrow ? Storage::bfloat16 : Storage::native};
   return true;
+}
+
+Extent Slot::dense_gradient() const {
+  const std::size_t value = job.gradient.storage == Storage::bfloat16 ? 2 : job.is_double ? 8 : 4;
+  return {job.gradient.data, layout_.size() * value};
 }
 
 void Slot::take_rows(py::handle indices, py::handle values) {

@@ -1,8 +1,10 @@
 // One parameter with everything that is bound to it.
 #pragma once
 
+#include "bindings/collector.h"
 #include "bindings/region.h"
 #include "bindings/rows.h"
+#include "bindings/tensors.h"
 
 namespace downslope {
 
@@ -13,6 +15,15 @@ class Slot {
        py::array clock, std::uint64_t seed, py::object average, py::object project,
        py::object proposal, py::object metric);
 
+  // Gradients that are tensors have their axes in another order: see TensorLayout.
+  void expect_axes(const std::vector<int>& axes);
+
+  // Keeps entry `index` of the clock in a float32 or float64 array of one value, which the caller
+  // may change between steps, from this process or another.
+  void mirror_clock(std::size_t index, const py::array& value);
+  void read_mirrors();
+  void write_mirrors() const;
+
   // Raises if the caller has changed the parameter's shape, dtype, data or flags in place.
   void check_unchanged() const;
 
@@ -20,16 +31,29 @@ class Slot {
   bool take_dense(py::handle gradient);  // False if it is not laid out as the weights are.
   void take_rows(py::handle indices, py::handle values);
   void take_nothing();
-  Extent dense_gradient() const { return {job.gradient.data, extents_[0].end - extents_[0].begin}; }
+  Extent dense_gradient() const;
 
   void project_proposal(Workspace& workspace);  // Onto a built-in set. Needs no GIL.
 
   const std::vector<Extent>& extents() const { return extents_; }  // Of all that a step writes.
   const py::object& user_projection() const { return user_projection_; }
 
+  const std::string& name() const { return name_; }
+  Handles held() const;
+
   Job job{};
 
  private:
+  friend class Plan;
+
+  struct Mirror {
+    double* entry;
+    void* value;
+    bool is_double;
+  };
+
+  void move_weights(py::array weights);  // To an array with the same layout.
+  bool can_read(Element gradient) const;
   void bind_projection(const py::object& project, const py::object& proposal,
                        const py::object& metric, bool adaptive);
   void* bind(const py::object& array, Element element, std::size_t size);
@@ -37,6 +61,8 @@ class Slot {
   std::string name_;
   py::array weights_;
   Layout layout_;
+  TensorLayout tensor_layout_;
+  std::vector<Mirror> mirrors_;
   std::vector<py::object> owners_;  // Of the memory that `job` points to.
   std::vector<Extent> extents_;
   std::optional<Region> region_;

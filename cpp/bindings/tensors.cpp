@@ -2,8 +2,6 @@
 
 #include <utility>
 
-#include "bindings/module.h"
-
 namespace downslope {
 namespace {
 
@@ -14,64 +12,85 @@ struct ExchangeInterface {
 };
 
 constexpr int kCpu = 1, kFloat = 2, kBfloat = 4;
+constexpr char kInterfaceName[] = "__dlpack_c_exchange_api__";
 
 const ExchangeInterface* interface_of(py::handle type) {
-  const py::object capsule = py::getattr(type, "__dlpack_c_exchange_api__", py::none());
+  const py::object capsule = py::getattr(type, kInterfaceName, py::none());
   if (!PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api")) return nullptr;
   const auto* const found =
       static_cast<ExchangeInterface*>(PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
   return found->major == 1 && found->view ? found : nullptr;
 }
 
-// Changes whenever one of the tensors moves, or changes its dtype, shape or strides.
-py::bytes fingerprint(const py::list& tensors) {
-  std::vector<std::int64_t> facts;
-  facts.reserve(6 * tensors.size());
-  for (const py::handle object : tensors) {
-    const Tensor t = tensor_of(object).value_or(Tensor{});
-    facts.push_back(reinterpret_cast<std::intptr_t>(t.data) + t.byte_offset);
-    facts.push_back(t.ndim << 16 | t.type_code << 8 | t.bits);
-    for (int axis = 0; axis < t.ndim; ++axis) {
-      facts.push_back(t.shape[axis]);
-      facts.push_back(t.strides[axis]);
-    }
-  }
-  return {reinterpret_cast<const char*>(facts.data()), facts.size() * sizeof(facts[0])};
+Element element_of_tensor(const Tensor& tensor) {
+  if (tensor.lanes != 1) return Element::other;
+  if (tensor.type_code == kBfloat && tensor.bits == 16) return Element::bfloat16;
+  if (tensor.type_code == kFloat && tensor.bits == 32) return Element::float32;
+  if (tensor.type_code == kFloat && tensor.bits == 64) return Element::float64;
+  return Element::other;
+}
+
+// PyTorch negates some tensors lazily, with a flag that DLPack does not carry.
+bool is_negated(py::handle object) {
+  static const py::handle name = PyUnicode_InternFromString("is_neg");
+  const auto answer =
+      py::reinterpret_steal<py::object>(PyObject_CallMethodNoArgs(object.ptr(), name.ptr()));
+  if (!answer) PyErr_Clear();
+  return answer.ptr() != Py_False;
+}
+
+// A subclass may keep its values elsewhere, as a DTensor does, and still report an address.
+bool defines_the_interface(py::handle type) {
+  static py::handle known;
+  if (type.is(known)) return true;
+  if (!type.attr("__dict__").contains(kInterfaceName)) return false;
+  std::exchange(known, type.inc_ref()).dec_ref();
+  return true;
 }
 
 }  // namespace
 
 std::optional<Tensor> tensor_of(py::handle object) {
-  // The last type is kept, and kept alive, since the lookup costs more than all the rest.
-  static py::handle type;
-  static const ExchangeInterface* exchange;
-  if (const py::handle own = py::type::handle_of(object); !own.is(type)) {
-    exchange = interface_of(own);
-    std::exchange(type, own.inc_ref()).dec_ref();
+  // The lookup costs more than all the rest, so the last two types are kept, and kept alive.
+  // Parameters and plain tensors take turns.
+  static std::pair<py::handle, const ExchangeInterface*> last, other;
+  if (const py::handle own = py::type::handle_of(object); !own.is(last.first)) {
+    if (!own.is(other.first)) {
+      std::exchange(other, {own.inc_ref(), interface_of(own)}).first.dec_ref();
+    }
+    std::swap(last, other);
   }
+  const ExchangeInterface* const exchange = last.second;
   if (!exchange) return {};
   Tensor tensor;
   if (exchange->view(object.ptr(), &tensor) != 0) return PyErr_Clear(), std::nullopt;
   return tensor.ndim == 0 || tensor.strides ? std::optional(tensor) : std::nullopt;
 }
 
-void* data_if_like(const Tensor& tensor, const Layout& layout) {
-  const bool narrow = layout.element() == Element::bfloat16;
-  const int bits = narrow ? 16 : layout.element() == Element::float64 ? 64 : 32;
-  bool same = tensor.device_type == kCpu && tensor.type_code == (narrow ? kBfloat : kFloat) &&
-              tensor.bits == bits && tensor.lanes == 1 &&
-              std::size_t(tensor.ndim) == layout.shape().size();
+TensorLayout::TensorLayout(const Layout& array, const std::vector<int>& axes)
+    : shape(array.shape().size()), strides(shape.size()) {
   std::int64_t stride = 1;
-  for (int k = 0; same && k < tensor.ndim; ++k) {
-    const int axis = layout.c_order() ? tensor.ndim - 1 - k : k;
-    same = tensor.shape[axis] == layout.shape()[axis] && tensor.strides[axis] == stride;
-    stride *= tensor.shape[axis];
+  for (std::size_t k = 0; k < shape.size(); ++k) {
+    const std::size_t own = array.c_order() ? shape.size() - 1 - k : k;
+    const std::size_t axis = axes.empty() ? own : axes.at(own);
+    strides.at(axis) = stride;
+    stride *= shape[axis] = array.shape()[own];
   }
-  const auto address = reinterpret_cast<std::uintptr_t>(tensor.data) + tensor.byte_offset;
-  return same && tensor.data && address % (bits / 8) == 0 ? reinterpret_cast<void*>(address)
-                                                          : nullptr;
 }
 
-void bind_tensors(py::module_& module) { module.def("fingerprint", &fingerprint); }
+std::optional<TensorValues> values_if_like(py::handle object, const TensorLayout& layout) {
+  const std::optional<Tensor> tensor = tensor_of(object);
+  if (!tensor || !tensor->data || tensor->device_type != kCpu) return {};
+  if (!defines_the_interface(py::type::handle_of(object))) return {};
+  const Element element = element_of_tensor(*tensor);
+  bool same = element != Element::other && std::size_t(tensor->ndim) == layout.shape.size();
+  for (int axis = 0; same && axis < tensor->ndim; ++axis) {
+    same = tensor->shape[axis] == layout.shape[axis] &&
+           (tensor->strides[axis] == layout.strides[axis] || layout.shape[axis] == 1);
+  }
+  const auto address = reinterpret_cast<std::uintptr_t>(tensor->data) + tensor->byte_offset;
+  if (!same || address % (tensor->bits / 8) != 0 || is_negated(object)) return {};
+  return TensorValues{reinterpret_cast<void*>(address), element};
+}
 
 }  // namespace downslope

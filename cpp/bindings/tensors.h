@@ -18,7 +18,22 @@ struct Tensor {
 // Nothing unless the object's type has the interface, and the object has strided memory.
 std::optional<Tensor> tensor_of(py::handle object);
 
-// The data of an aligned tensor on the CPU with this layout, or else null.
-void* data_if_like(const Tensor& tensor, const Layout& layout);
+// The shape and strides of a tensor whose entries lie in the order of some array's.
+struct TensorLayout {
+  std::vector<std::int64_t> shape, strides;
+
+  TensorLayout() = default;
+  // `axes` lists the tensor's axis for each of the array's. Empty means the same order.
+  TensorLayout(const Layout& array, const std::vector<int>& axes);
+};
+
+struct TensorValues {
+  void* data;
+  Element element;
+};
+
+// The values of an aligned tensor on the CPU with this layout, if its memory holds them as they
+// are.
+std::optional<TensorValues> values_if_like(py::handle object, const TensorLayout& layout);
 
 }  // namespace downslope

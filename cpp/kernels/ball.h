@@ -14,19 +14,22 @@ void shrink_in_metric(const Line<T, Diagonal<T>>& line, Shrink<double> shrink, d
   const double rho = max(shrink(1), 1e-100);
   const auto entry = [=, x = line.x, m = line.metric](size_t i, double mu)
                          DOWNSLOPE_LAMBDA { return shrink(x[i]) / (rho + mu * m[i]); };
-  double mu = 0;
-  for (int step = 0; step < kMostNewtonSteps; ++step) {
+  double mu = 0, excess = 1;
+  for (int step = 0;; ++step) {
     const auto [square, slope] = line.total([=, m = line.metric](size_t i) DOWNSLOPE_LAMBDA {
       const double u = entry(i, mu) / radius * (mu == 0 ? rho : 1);
       return Pair{u * u, u * u * m[i] / (rho + mu * m[i])};
     });
     const double length = sqrt(square) / (mu == 0 ? rho : 1);
     const double next = mu + (length - 1) * (square / slope);
-    if (!(next > mu)) break;
+    if (!(next > mu) || step == kMostNewtonSteps) {
+      excess = max(length, 1.0);  // A metric that spans hundreds of decades can stall the method.
+      break;
+    }
     mu = next;
     if (length - 1 <= 0x1p-40) break;  // That last step squared the error.
   }
-  line.write([=](size_t i) DOWNSLOPE_LAMBDA { return entry(i, mu); });
+  line.write([=](size_t i) DOWNSLOPE_LAMBDA { return entry(i, mu) / excess; });
 }
 
 template <class T, class Metric>

@@ -55,12 +55,12 @@ class LevelSearch {
   // Finds τ, after `survey` has returned `mass`.
   Level solve(double total, double mass) const {
     Level level = lower_bound(total, mass);
+    if constexpr (!kIsEuclidean<Metric>) return solve_in_metric(total, level);
     double last_slope = 0, last_miss = 0;
     for (int step = 0; step < kMostNewtonSteps; ++step) {
       const auto [kept, slope] = mass_above(level);
       if (slope == 0) break;
       level = level.raised((kept - total) / slope);
-      // An unchanged slope is no proof of the root: entries of tiny metric vanish in its rounding.
       const double miss = abs(kept - total), rounding = kEpsilon<double> * total;
       if (miss <= rounding) break;
       if (slope == last_slope && (miss <= 64 * rounding || miss >= last_miss)) break;
@@ -88,6 +88,29 @@ class LevelSearch {
   }
 
  private:
+  // A step that is far longer than the answer is wide stops this much short, which covers the
+  // rounding of its sums. Past the root it could pass every entry of large metric, and the slope
+  // that is left would throw the next step back to the start.
+  static constexpr double kShortfall = 0x1p-36, kLongStep = 64;
+
+  // A metric may span hundreds of orders, so that a last small step can change the sum by any
+  // amount. This therefore returns the best level whose sum it has taken.
+  Level solve_in_metric(double total, Level level) const {
+    Level best = level;
+    double least_miss = kInfinity<double>;
+    for (int step = 0; step < kMostNewtonSteps; ++step) {
+      const auto [kept, slope] = mass_above(level);
+      const double miss = abs(kept - total), rounding = kEpsilon<double> * total;
+      const bool improved = miss < least_miss;
+      if (improved) best = level, least_miss = miss;
+      if (miss <= 4 * rounding || (!improved && least_miss <= 1024 * rounding)) break;
+      if (!(slope > 0)) break;
+      level =
+          level.raised((kept - total) / slope * (kept > kLongStep * total ? 1 - kShortfall : 1));
+    }
+    return best;
+  }
+
   using Key = std::conditional_t<kIsEuclidean<Metric>, T, double>;
 
   DOWNSLOPE_INLINE T entry(size_t i) const { return Magnitudes ? abs(line_.x[i]) : line_.x[i]; }

@@ -53,7 +53,7 @@ class Sweep {
         average_(job),
         rounding_(job),
         keep_(T(1 - job.group->lr * job.group->decoupled_decay)),
-        l1_(!Plain && job.threshold_in_sweep ? T(rule.gain * job.group->l1) : 0),
+        l1_(!Plain && job.threshold_in_sweep ? T(max(rule.gain, 0.0) * job.group->l1) : 0),
         proposal_(Plain ? nullptr : static_cast<T*>(job.proposal)),
         guard_(pass.guard),
         track_(!Plain && pass.track_step),
@@ -166,7 +166,7 @@ template <class T, class Rule>
 void sweep_share(const Pass& pass, Job& job, const Share share, const Rule& rule) {
   if (share.first == 0) {
     job.carry = rule.carry;
-    job.threshold = rule.gain * job.group->l1;
+    job.threshold = max(rule.gain, 0.0) * job.group->l1;
   }
   size_t begin = share.first * kChunk;
   const size_t end = min(job.count, share.last * kChunk);

@@ -3,22 +3,32 @@
 import importlib as _importlib
 from types import ModuleType as _ModuleType
 
-from downslope import diagnostics, init, line_search, losses, schedules, sets, stop
-from downslope._runtime import VERSION as __version__
+from downslope import _legacy, diagnostics, init, line_search, losses, schedules, sets, stop
+from downslope._engine.pickling import publish as _publish
+from downslope._runtime import VERSION as _VERSION
 from downslope._runtime import show_config
 from downslope._threads import get_num_threads, set_num_threads
 from downslope.averaging import EMA, SWA, Polyak
-from downslope.optimizers import SGD, AdaGrad, Adam, AdamW, Optimizer, RMSProp, Rows
-from downslope.solve._constraints import Equality, Inequality
-from downslope.solve._history import History
-from downslope.solve._minimize import minimize
-from downslope.solve._monitor import Monitor
-from downslope.solve._result import Result, Status
-from downslope.solve._scipy import scipy_method
-from downslope.solve._train import train
+from downslope.optimizers import SGD, AdaGrad, Adam, AdamW, Optimizer, RMSProp, Rows, StepInfo
+from downslope.solve import (
+    KKT,
+    Equality,
+    History,
+    Inequality,
+    Iterate,
+    Monitor,
+    Result,
+    Status,
+    minimize,
+    scipy_method,
+    train,
+)
+
+__version__ = _VERSION
 
 __all__ = [
     "EMA",
+    "KKT",
     "SGD",
     "SWA",
     "AdaGrad",
@@ -27,6 +37,7 @@ __all__ = [
     "Equality",
     "History",
     "Inequality",
+    "Iterate",
     "Monitor",
     "Optimizer",
     "Polyak",
@@ -34,6 +45,7 @@ __all__ = [
     "Result",
     "Rows",
     "Status",
+    "StepInfo",
     "diagnostics",
     "get_num_threads",
     "init",
@@ -48,6 +60,10 @@ __all__ = [
     "stop",
     "train",
 ]
+
+_publish(__name__, (KKT, Equality, History, Inequality, Iterate, Monitor, Result, Status))
+_publish(__name__, (get_num_threads, minimize, scipy_method, set_num_threads, show_config, train))
+_legacy.install()
 
 
 def __getattr__(name: str) -> _ModuleType:

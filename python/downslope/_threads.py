@@ -9,7 +9,7 @@ from pathlib import Path
 import threadpoolctl
 
 from downslope import _core
-from downslope._checks import integer
+from downslope._engine.checks import integer
 
 _FORKED_WITHOUT_EXEC = 0x40  # Linux's PF_FORKNOEXEC.
 

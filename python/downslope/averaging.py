@@ -2,26 +2,14 @@
 
 from dataclasses import dataclass
 
-from downslope._checks import integer, number, set_fields
+from downslope._engine.averages import Average
+from downslope._engine.checks import integer, number, set_fields
 
 __all__ = ["EMA", "SWA", "Polyak"]
 
 
-class _Average:
-    # A plain mean adds ever smaller corrections, which float32 would round away in a long run.
-    _needs_float64 = True
-
-    def _first_step(self) -> int:
-        """The first step, counted from 1, whose iterate enters the average."""
-        raise NotImplementedError
-
-    def _weight(self, step: int) -> float:
-        """The share of this step's iterate in the new average."""
-        raise NotImplementedError
-
-
 @dataclass(frozen=True)
-class Polyak(_Average):
+class Polyak(Average):
     """The mean of the iterates that steps start + 1, start + 2, … produce."""
 
     start: int = 0
@@ -37,7 +25,7 @@ class Polyak(_Average):
 
 
 @dataclass(frozen=True)
-class SWA(_Average):
+class SWA(Average):
     """The mean of the iterates that steps start + every, start + 2·every, … produce.
 
     This is stochastic weight averaging: one sample at the end of each cycle of `every` steps.
@@ -60,10 +48,11 @@ class SWA(_Average):
 
 
 @dataclass(frozen=True)
-class EMA(_Average):
+class EMA(Average):
     """a ← decay · a + (1 - decay) · w after each step, starting from the first step's iterate."""
 
     decay: float = 0.999
+    _counts_steps = False
 
     def __post_init__(self) -> None:
         set_fields(self, decay=number("decay", self.decay, at_least=0, below=1))

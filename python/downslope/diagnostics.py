@@ -15,20 +15,22 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from downslope import _core
-from downslope._checks import Array, integer, number
+from downslope._engine.checks import Array, integer, number
+from downslope._engine.pickling import Stored
 from downslope.optimizers import Rows
-from downslope.solve._differences import Differences
-from downslope.solve._domain import Domain
-from downslope.solve._monitor import leaves
-from downslope.solve._objective import (
+from downslope.solve import (
+    BatchFunction,
+    Differences,
+    Domain,
     Function,
     Objective,
     Product,
     flat_like,
     flat_start,
+    leaves,
+    loss_and_gradients,
     matrix_product,
 )
-from downslope.solve._train import BatchFunction, loss_and_gradients
 
 __all__ = [
     "Curvature",
@@ -197,7 +199,7 @@ def curvature(gradient: ArrayLike, hessian: Any, x: ArrayLike | None = None) -> 
 
 
 @dataclass(frozen=True)
-class GradientNoise:
+class GradientNoise(Stored):
     gradient_norm: float
     """‖g‖₂ of the mean gradient."""
     sigma: float

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike
 
-from downslope._checks import FLOATS, Array, integer
+from downslope._engine.checks import FLOATS, Array, integer
 
 __all__ = ["glorot_normal", "glorot_uniform", "he_normal", "he_uniform"]
 

@@ -11,8 +11,10 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from downslope import _checks, _core
-from downslope._checks import Array, number, set_fields
+from downslope import _core
+from downslope._engine import checks
+from downslope._engine.checks import Array, number, set_fields
+from downslope._engine.pickling import Stored
 
 __all__ = [
     "Absolute",
@@ -49,26 +51,26 @@ class _Examples(NamedTuple):
 def _weights(sample_weight: ArrayLike | None, y: Array, pred: Array) -> Array | None:
     if sample_weight is None:
         return None
-    weights = _checks.real_array("sample_weight", sample_weight)
+    weights = checks.real_array("sample_weight", sample_weight)
     if weights.shape not in (y.shape, y.shape[:1]):
         raise ValueError(f"sample_weight has shape {weights.shape}, but y has shape {y.shape}")
     if weights.size and not (weights.min() >= 0 and weights.max() < np.inf):
         raise ValueError("sample_weight must be finite and not negative")
     per_entry = np.broadcast_to(weights.T, y.shape[::-1]).T
-    return _checks.packed(per_entry, pred.dtype)
+    return checks.packed(per_entry, pred.dtype)
 
 
 def _paired_examples(y: ArrayLike, pred: ArrayLike, sample_weight: ArrayLike | None) -> _Examples:
-    targets, scores = _checks.real_array("y", y), _checks.real_array("pred", pred)
+    targets, scores = checks.real_array("y", y), checks.real_array("pred", pred)
     if targets.shape != scores.shape:
         raise ValueError(f"y has shape {targets.shape}, but pred has shape {scores.shape}")
-    scores = _checks.packed(scores, _checks.float_dtype(scores))
-    targets = _checks.packed(targets, scores.dtype)
+    scores = checks.packed(scores, checks.float_dtype(scores))
+    targets = checks.packed(targets, scores.dtype)
     return _Examples(targets, scores, _weights(sample_weight, targets, scores))
 
 
 def _class_examples(y: ArrayLike, pred: ArrayLike, sample_weight: ArrayLike | None) -> _Examples:
-    labels, scores = _checks.real_array("y", y), _checks.real_array("pred", pred)
+    labels, scores = checks.real_array("y", y), checks.real_array("pred", pred)
     if scores.ndim != 2 or labels.shape != scores.shape[:1]:
         raise ValueError(
             "pred must have shape (examples, classes) and y one class number for each example, "
@@ -76,12 +78,12 @@ def _class_examples(y: ArrayLike, pred: ArrayLike, sample_weight: ArrayLike | No
         )
     if labels.dtype.kind == "f" and not np.all((labels == np.floor(labels)) & (abs(labels) < 2e9)):
         raise ValueError("y must hold whole class numbers")
-    scores = _checks.packed(scores, _checks.float_dtype(scores))
-    labels = _checks.packed(labels, np.int64)
+    scores = checks.packed(scores, checks.float_dtype(scores))
+    labels = checks.packed(labels, np.int64)
     return _Examples(labels, scores, _weights(sample_weight, labels, scores))
 
 
-class _Loss:
+class _Loss(Stored):
     _examples = staticmethod(_paired_examples)
 
     def _evaluate(self, examples: _Examples, scale: float, gradient: Array | None) -> float:
@@ -129,7 +131,7 @@ class _Loss:
 
 
 def _can_write_directly(out: Array, examples: _Examples) -> bool:
-    _checks.output(out, examples.pred.shape)
+    checks.output(out, examples.pred.shape)
     if not (out.flags.carray and out.dtype == examples.pred.dtype):
         return False
     inputs = (examples.y, examples.weights, None if out is examples.pred else examples.pred)
@@ -239,7 +241,7 @@ class CrossEntropy(_Loss):
 
 
 @dataclass(frozen=True)
-class ZeroOne:
+class ZeroOne(Stored):
     """The error rate. It has a value and no gradient.
 
     With labels ±1, an example is wrong where y·pred ≤ 0. With scores of shape (examples, classes)
@@ -250,7 +252,7 @@ class ZeroOne:
         self, y: ArrayLike, pred: ArrayLike, *, sample_weight: ArrayLike | None = None
     ) -> float:
         """The share of examples that are wrong."""
-        labels, scores = _checks.real_array("y", y), _checks.real_array("pred", pred)
+        labels, scores = checks.real_array("y", y), checks.real_array("pred", pred)
         if scores.ndim == 2 and labels.ndim == 1:
             labels, scores = _class_margins(_class_examples(labels, scores, None))
         examples = _paired_examples(labels, scores, sample_weight)

@@ -1,16 +1,18 @@
 """Learning rates as functions of t, the number of steps already taken.
 
-Any callable of t serves as `lr=`. These are the common ones.
+Any `Schedule`, a callable of t, serves as `lr=`. These are the common ones.
 """
 
 import bisect
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from downslope._checks import choice, integer, number, set_fields
+from downslope._engine.checks import choice, integer, number, set_fields
+from downslope._engine.pickling import Stored
+from downslope._engine.settings import Schedule
 
 __all__ = [
     "Cosine",
@@ -20,12 +22,13 @@ __all__ = [
     "Linear",
     "Piecewise",
     "Plateau",
+    "Schedule",
     "Warmup",
 ]
 
 
 @dataclass(frozen=True)
-class _Inverse:
+class _Inverse(Stored):
     c: float
 
     def __post_init__(self) -> None:
@@ -47,7 +50,7 @@ class InverseSqrt(_Inverse):
 
 
 @dataclass(frozen=True)
-class Piecewise:
+class Piecewise(Stored):
     """`values[0]` while t < `boundaries[0]`, then `values[1]` while t < `boundaries[1]`, etc."""
 
     boundaries: Sequence[int]
@@ -69,7 +72,7 @@ class Piecewise:
 
 
 @dataclass(frozen=True)
-class Exponential:
+class Exponential(Stored):
     """lr · gamma^(t / steps): a smooth fall, by the factor `gamma` every `steps` steps."""
 
     lr: float
@@ -89,7 +92,7 @@ class Exponential:
 
 
 @dataclass(frozen=True)
-class _Anneal:
+class _Anneal(Stored):
     lr: float
     steps: int
     final: float = 0.0
@@ -127,13 +130,13 @@ class Cosine(_Anneal):
 
 
 @dataclass(frozen=True)
-class Warmup:
+class Warmup(Stored):
     """Rises in `steps` equal steps to `schedule(0)`, then runs `schedule` from its start.
 
     The first rate is `schedule(0) / steps`, so no step is wasted. `schedule` may be a number.
     """
 
-    schedule: float | Callable[[int], float]
+    schedule: float | Schedule
     steps: int
 
     def __post_init__(self) -> None:
@@ -147,7 +150,7 @@ class Warmup:
 
 
 @dataclass(eq=False)
-class Plateau:
+class Plateau(Stored):
     """A rate that is multiplied by `factor` when a metric stops improving.
 
     Call `step(metric)` after each evaluation. The rate falls once more than `patience` of them in a

@@ -1,89 +1,35 @@
 """Convex sets, and the nearest point in each.
 
-Use a set alone, or as `project=` of an optimizer or of `minimize`. Any object whose `project(x)`
-returns the nearest point serves there too.
+Use a set alone, or as `project=` of an optimizer or of `minimize`. Any `ConvexSet`, an object whose
+`project(x)` returns the nearest point, serves there too.
 """
 
 import math
-from dataclasses import dataclass, fields
-from typing import Any, ClassVar, Protocol
+from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from downslope import _checks, _core
-from downslope._checks import Array, number, set_fields
+from downslope import _core
+from downslope._engine import checks
+from downslope._engine.checks import Array, number, set_fields
+from downslope._engine.sets import BuiltInSet, ConvexSet
 
-__all__ = ["Box", "Halfspace", "Hyperplane", "L1Ball", "L2Ball", "NonNegative", "Simplex"]
-
-
-class _Projects(Protocol):
-    def project(self, x: Any, /) -> Any: ...
-
-
-@dataclass(frozen=True, eq=False)
-class _Set:
-    # The set as fitted to the last array, so that a loop over like arrays goes straight to C++.
-    _last: ClassVar[_core.Region | None] = None
-
-    def project(self, x: ArrayLike, out: Array | None = None) -> Array:
-        """Return the point of the set that is nearest to x. `out=x` works in place.
-
-        The result is float32 if x is, and otherwise float64.
-        """
-        region = self._last
-        if region is not None and (result := region.project(x, out)) is not None:
-            return result
-        array = _checks.real_array("x", x)
-        array = _checks.packed(array, _checks.float_dtype(array), _checks.order_of(array))
-        if out is not None:
-            _checks.output(out, array.shape)
-        region = self._fit(array)
-        set_fields(self, _last=region)
-        result = region.project(array, out)
-        if result is None:
-            assert out is not None
-            out[...] = region.project(array, None)
-            return out
-        return result
-
-    def contains(self, x: ArrayLike, tol: float | None = None) -> bool:
-        """Whether x lies in the set, to the relative tolerance `tol`.
-
-        The default allows for rounding alone: 1e-6 for float32, and otherwise 1e-12.
-        """
-        array = _checks.real_array("x", x)
-        array = np.asarray(array, _checks.float_dtype(array))
-        self._fit(np.empty_like(array, order="C"))
-        if tol is None:
-            tol = 1e-6 if array.dtype == np.float32 else 1e-12
-        tol = number("tol", tol, at_least=0)
-        with np.errstate(over="ignore", under="ignore", invalid="ignore"):
-            return bool(np.isfinite(array).all() and np.all(self._holds(array, tol)))
-
-    def _fit(self, like: Array) -> _core.Region:
-        """The set for contiguous arrays of this shape, dtype and order."""
-        raise NotImplementedError
-
-    def _holds(self, x: Array, tol: float) -> ArrayLike:
-        raise NotImplementedError
-
-    def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
-        return type(self), tuple(getattr(self, f.name) for f in fields(self) if f.init)
-
-
-def _is_built_in(project: object) -> bool:
-    """Whether a kernel can stand in for this object's `project`."""
-    return isinstance(project, _Set) and type(project).project is _Set.project
-
-
-def _check_set(project: object) -> None:
-    if isinstance(project, type) or not callable(getattr(project, "project", None)):
-        raise TypeError(f"project must be a set such as ds.sets.L2Ball(), not {project!r}")
+__all__ = [
+    "Box",
+    "ConvexSet",
+    "Halfspace",
+    "Hyperplane",
+    "L1Ball",
+    "L2Ball",
+    "NonNegative",
+    "Simplex",
+]
 
 
 def _frozen_copy(name: str, value: object) -> Array:
-    array = np.array(_checks.real_array(name, value), np.float64)
+    array = np.array(checks.real_array(name, value), np.float64)
     if np.isnan(array).any():
         raise ValueError(f"{name} has NaN entries")
     array.flags.writeable = False
@@ -91,7 +37,7 @@ def _frozen_copy(name: str, value: object) -> Array:
 
 
 @dataclass(frozen=True, eq=False)
-class Box(_Set):
+class Box(BuiltInSet):
     """{x : lower ≤ x ≤ upper}. Bounds are numbers, or arrays that broadcast to x; ±inf is no bound.
 
     They are rounded to x's dtype. A NaN entry of x stays NaN.
@@ -99,6 +45,7 @@ class Box(_Set):
 
     lower: ArrayLike
     upper: ArrayLike
+    _kind = _core.SetKind.box
 
     def __post_init__(self) -> None:
         lower, upper = _frozen_copy("lower", self.lower), _frozen_copy("upper", self.upper)
@@ -120,12 +67,18 @@ class Box(_Set):
         with np.errstate(over="ignore"):
             return np.asarray(self.lower, like.dtype), np.asarray(self.upper, like.dtype)
 
+    def _array_fields(self) -> tuple[str, ...]:
+        return "lower", "upper"
+
+    def _treats_entries_alike(self) -> bool:
+        return isinstance(self.lower, float) and isinstance(self.upper, float)
+
     def _fit(self, like: Array) -> _core.Region:
         if isinstance(self.lower, float) and isinstance(self.upper, float):
             return _core.Region(_core.SetKind.box, like, lower=self.lower, upper=self.upper)
         try:
             lower, upper = (
-                np.asarray(np.broadcast_to(bound, like.shape), order=_checks.order_of(like))
+                np.asarray(np.broadcast_to(bound, like.shape), order=checks.order_of(like))
                 for bound in self._bounds(like)
             )
         except ValueError:
@@ -150,24 +103,20 @@ class NonNegative(Box):
     def __repr__(self) -> str:
         return "NonNegative()"
 
-    def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
-        return type(self), ()
 
-
-class _Lines(_Set):
+class _Lines(BuiltInSet):
     """A set that holds all entries together, or each line along `axis` alone."""
 
     axis: int | None
-    _kind: ClassVar[_core.SetKind]
     _size_name: ClassVar[str] = "radius"
 
     def __post_init__(self) -> None:
         size = number(self._size_name, getattr(self, self._size_name), at_least=0, at_most=1e290)
         set_fields(self, **{self._size_name: size})
         if self.axis is not None:
-            set_fields(self, axis=_checks.integer("axis", self.axis, at_least=-64, at_most=63))
+            set_fields(self, axis=checks.integer("axis", self.axis, at_least=-64, at_most=63))
 
-    def _axis_for(self, like: Array) -> int | None:
+    def _line_axis(self, like: Array) -> int | None:
         if self.axis is None:
             return None
         if not -like.ndim <= self.axis < like.ndim:
@@ -175,7 +124,7 @@ class _Lines(_Set):
         return self.axis % like.ndim
 
     def _fit(self, like: Array) -> _core.Region:
-        return _core.Region(self._kind, like, self._axis_for(like), getattr(self, self._size_name))
+        return _core.Region(self._kind, like, self._line_axis(like), getattr(self, self._size_name))
 
 
 @dataclass(frozen=True, eq=False)
@@ -215,7 +164,7 @@ class Simplex(_Lines):
     _size_name = "total"
 
     def _fit(self, like: Array) -> _core.Region:
-        axis = self._axis_for(like)
+        axis = self._line_axis(like)
         if self.total > 0 and (like.size if axis is None else like.shape[axis]) == 0:
             raise ValueError(f"the simplex is empty: no entries can add up to {self.total}")
         return super()._fit(like)
@@ -227,16 +176,18 @@ class Simplex(_Lines):
 
 
 @dataclass(frozen=True, eq=False)
-class _Plane(_Set):
+class _Plane(BuiltInSet):
     a: ArrayLike
     b: float
-    _kind: ClassVar[_core.SetKind]
 
     def __post_init__(self) -> None:
         a = _frozen_copy("a", self.a)
         if np.isinf(a).any() or not a.any():
             raise ValueError("a must be finite, and not all zero")
         set_fields(self, a=a, b=number("b", self.b))
+
+    def _array_fields(self) -> tuple[str, ...]:
+        return ("a",)
 
     def _scaled(self) -> tuple[Array, float]:
         """a and b, divided by a power of two that brings a near 1, so that a·a stays in range."""
@@ -247,7 +198,7 @@ class _Plane(_Set):
         a, b = self._scaled()
         if a.shape != like.shape:
             raise ValueError(f"a has shape {a.shape}, but the array has shape {like.shape}")
-        normal = np.asarray(a, order=_checks.order_of(like))
+        normal = np.asarray(a, order=checks.order_of(like))
         return _core.Region(self._kind, like, size=b, normal=normal)
 
     def _holds(self, x: Array, tol: float) -> ArrayLike:

@@ -1,141 +1,27 @@
 """Stopping rules, for `minimize`, `train` and `Monitor`. Any one of them ends a run.
 
-A rule holds no state, so it can serve any number of runs.
+A rule holds no state, so it can serve any number of runs. `StoppingRule` shows how to write one.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
-
-from downslope._checks import flag, integer, number, set_fields
-from downslope.solve._result import Status, Verdict
-
-if TYPE_CHECKING:
-    from downslope.solve._monitor import Monitor
+from downslope._engine.pickling import publish as _publish
+from downslope.solve import (
+    EarlyStopping,
+    GradientNorm,
+    ObjectiveChange,
+    ParameterChange,
+    StoppingRule,
+    TargetValue,
+    TimeLimit,
+)
 
 __all__ = [
     "EarlyStopping",
     "GradientNorm",
     "ObjectiveChange",
     "ParameterChange",
+    "StoppingRule",
     "TargetValue",
     "TimeLimit",
 ]
 
-
-class _Rule:
-    _is_goal: ClassVar[bool] = True  # Replaces a run's own test of convergence.
-
-    def _judge(self, run: "Monitor") -> Verdict | None:
-        raise NotImplementedError
-
-
-@dataclass(frozen=True)
-class _Tolerance(_Rule):
-    tol: float
-    _quantity: ClassVar[str]
-
-    def __post_init__(self) -> None:
-        set_fields(self, tol=number("tol", self.tol, at_least=0))
-
-    def _measure(self, run: "Monitor") -> float | None:
-        raise NotImplementedError
-
-    def _judge(self, run: "Monitor") -> Verdict | None:
-        size = self._measure(run)
-        if size is None or not size <= self.tol:
-            return None
-        return Verdict(Status.CONVERGED, f"{self._quantity} is {size:.3g}, within {self.tol:g}.")
-
-
-class ObjectiveChange(_Tolerance):
-    """Stop when |f - previous f| ≤ tol."""
-
-    _quantity = "The change in the objective"
-
-    def _measure(self, run: "Monitor") -> float | None:
-        return run._change
-
-
-class ParameterChange(_Tolerance):
-    """Stop when ‖x - previous x‖₂ ≤ tol."""
-
-    _quantity = "The change in the parameters"
-
-    def _measure(self, run: "Monitor") -> float | None:
-        return run._row.get("step_norm")
-
-
-class GradientNorm(_Tolerance):
-    """Stop when ‖g‖₂ ≤ tol. With a set or `l1`, g is the projected gradient."""
-
-    _quantity = "The norm of the gradient"
-
-    def _measure(self, run: "Monitor") -> float | None:
-        return run._row["grad_norm"]
-
-
-@dataclass(frozen=True)
-class TargetValue(_Rule):
-    """Stop when f ≤ v."""
-
-    v: float
-
-    def __post_init__(self) -> None:
-        set_fields(self, v=number("v", self.v))
-
-    def _judge(self, run: "Monitor") -> Verdict | None:
-        if run._row["fun"] > self.v:
-            return None
-        return Verdict(Status.TARGET_REACHED, f"The objective has reached {self.v:g}.")
-
-
-@dataclass(frozen=True)
-class EarlyStopping(_Rule):
-    """Stop when `score(x)` has not improved `patience` times in a row, and restore the best x.
-
-    A lower score is better, as for a validation loss, unless `maximize` is set. The best x is
-    also restored when the run ends for another reason.
-    """
-
-    score: Callable[[Any], float]
-    patience: int = 10
-    maximize: bool = False
-    _is_goal = False
-
-    def __post_init__(self) -> None:
-        if not callable(self.score):
-            raise TypeError(f"score must be a function of the parameters, not {self.score!r}")
-        set_fields(
-            self,
-            patience=integer("patience", self.patience, at_least=1),
-            maximize=flag("maximize", self.maximize),
-        )
-
-    def _judge(self, run: "Monitor") -> Verdict | None:
-        if run._since_best < self.patience:
-            return None
-        if run._best_x is None:
-            return Verdict(Status.NON_FINITE, "The score was never finite. Check that function.")
-        return Verdict(
-            Status.EARLY_STOPPED,
-            f"The score has not improved for {self.patience} iterations; its best x is restored.",
-        )
-
-
-@dataclass(frozen=True)
-class TimeLimit(_Rule):
-    """Stop at the first check after s seconds."""
-
-    s: float
-    _is_goal = False
-
-    def __post_init__(self) -> None:
-        set_fields(self, s=number("s", self.s, at_least=0, finite=False))
-
-    def _judge(self, run: "Monitor") -> Verdict | None:
-        if run._elapsed() < self.s:
-            return None
-        return Verdict(
-            Status.TIME_LIMIT, f"The limit of {self.s:g} s passed. Continue from x to go on."
-        )
+_publish(__name__, map(globals().get, __all__))

@@ -1,9 +1,11 @@
 """What the classifier and the regressor share."""
 
 import dataclasses
+import functools
 import math
 import numbers
 import warnings
+import zlib
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -15,15 +17,18 @@ from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
 from downslope import _core
-from downslope._checks import Array, choice, flag, integer, number
-from downslope.averaging import Polyak, _Average
+from downslope._engine.averages import Average
+from downslope._engine.checks import Array, choice, flag, integer, number
+from downslope._engine.pickling import Stored
+from downslope._engine.sets import built_in, check_set
+from downslope._engine.settings import check_lr
+from downslope.averaging import Polyak
 from downslope.linear import _fit
 from downslope.linear._data import Data, check_structure
-from downslope.linear._minibatch import Plan, Trainer, diverged
+from downslope.linear._stream import Stream
 from downslope.linear._task import Loss, Solver, Task, _alone
-from downslope.optimizers._settings import check_lr
-from downslope.sets import _check_set, _is_built_in
-from downslope.solve._monitor import Monitor
+from downslope.linear._trainer import Plan
+from downslope.solve import History, Monitor
 from downslope.stop import EarlyStopping
 
 # The kernels look for NaN themselves, in a pass that they make anyway.
@@ -39,7 +44,7 @@ def _streams(estimator: Any) -> bool:
 if_streams = available_if(_streams)
 
 
-class LinearModel(BaseEstimator):  # type: ignore[misc]
+class LinearModel(Stored, BaseEstimator):  # type: ignore[misc]
     def _keep_arguments(self, arguments: dict[str, Any]) -> None:
         """Unchecked, as scikit-learn requires."""
         self.__dict__.update({name: value for name, value in arguments.items() if name != "self"})
@@ -71,8 +76,37 @@ class LinearModel(BaseEstimator):  # type: ignore[misc]
         return draft
 
     def _adopt(self, draft: Self) -> None:
-        self.__dict__.clear()
-        self.__dict__.update(vars(draft))
+        self.__dict__ = draft.__dict__
+
+    def _to_data(self) -> dict[str, Any]:
+        data = dict(vars(self))
+        stream, duals = data.pop("_stream", None), data.pop("_duals", None)
+        return {"attributes": data, "stream": stream and stream.to_data(), "duals": duals}
+
+    def _from_data(self, data: dict[str, Any], version: int) -> None:
+        if version == 1:
+            trainer, tuned_at = data.pop("_trainer", None), data.pop("_tuned_at", 0)
+            self.__dict__.update(data)
+            self._stream = trainer and Stream.from_format_1(trainer, tuned_at, self._checksum())
+            return
+        self.__dict__.update(data["attributes"])
+        self._stream, self._duals = (
+            data["stream"] and Stream.from_data(data["stream"]),
+            data["duals"],
+        )
+
+    @property
+    def penalty(self) -> str | None:
+        """scikit-learn's name for the penalty. `SelectFromModel` reads it to choose a threshold."""
+        return {0: "l2", 1: "l1"}.get(self.l1_ratio, "elasticnet") if self.alpha else None
+
+    def _checksum(self) -> int:
+        """Tells whether the caller has assigned or edited the model since we stored it."""
+        parts = (
+            np.ascontiguousarray(part, "<f8")
+            for part in (self.coef_, getattr(self, "intercept_", 0))
+        )
+        return functools.reduce(lambda value, part: zlib.crc32(part.data, value), parts, 0)
 
     def _read(
         self, X: Any, y: Any, sample_weight: Any, *, reset: bool, least_rows: int = 1
@@ -100,16 +134,23 @@ class LinearModel(BaseEstimator):  # type: ignore[misc]
         return Data(X), y, weights
 
     def _task(
-        self, data: Data, y: Array, weights: Array, total: Callable[[Any], Any] = _alone
+        self,
+        data: Data,
+        y: Array,
+        weights: Array,
+        total: Callable[[Any], Any] = _alone,
+        *,
+        may_be_empty: bool = False,
     ) -> Task:
         alpha = number("alpha", self.alpha, at_least=0)
         l1_ratio = number("l1_ratio", self.l1_ratio, at_least=0, at_most=1)
         if self.project is not None:
-            _check_set(self.project)
-            if alpha * l1_ratio and not _is_built_in(self.project):
+            check_set(self.project)
+            if alpha * l1_ratio and not built_in(self.project):
                 raise ValueError("an L1 penalty cannot be combined with a set of your own")
         targets, weights, outputs = self._encode(y, weights, total)
-        if not 0 < (mass := total(weights.sum())) < math.inf:
+        mass, count = total(np.array([weights.sum(), np.count_nonzero(weights)])).tolist()
+        if not (0 < mass < math.inf or (mass == 0 and may_be_empty)):
             raise ValueError(
                 "the weights must have a positive, finite sum; they may not all be zero"
             )
@@ -117,24 +158,32 @@ class LinearModel(BaseEstimator):  # type: ignore[misc]
             data,
             self._loss(),
             targets,
-            weights / mass,
+            weights / (mass or 1),
             outputs,
             is_regression=not hasattr(self, "class_weight"),
             l1=alpha * l1_ratio,
             l2=alpha * (1 - l1_ratio),
             fit_intercept=flag("fit_intercept", self.fit_intercept),
             project=self.project,
+            mass=mass,
+            weighted_rows=int(count),
             total=total,
         )
 
     def _plan(self, rule: str) -> Plan:
         average = self.average
-        if not isinstance(average, _Average):
+        if not isinstance(average, Average):
             counts = not isinstance(average, bool | np.bool_)
             average = Polyak(integer("average", average)) if counts and average else bool(average)
         automatic = isinstance(self.lr, str) and choice("lr", self.lr, ("auto",))
         size = 32 if self.batch_size is None else integer("batch_size", self.batch_size, at_least=1)
         return Plan(rule, None if automatic else check_lr(self.lr), size, average)
+
+    def _check_local_settings(self) -> None:
+        """Those that the ranks of `distributed.fit` need not share."""
+        self._plan("sgd")
+        if not isinstance(self.random_state, np.random.Generator):
+            check_random_state(self.random_state)
 
     def _seed(self) -> int:
         if isinstance(self.random_state, np.random.Generator):
@@ -184,7 +233,7 @@ class LinearModel(BaseEstimator):  # type: ignore[misc]
         name = name or _fit.choose_solver(choice("solver", self.solver, _fit.SOLVERS), task, wants)
         start = _fit.Start()
         if flag("warm_start", self.warm_start):
-            start.model, duals = self._last_model(task), getattr(self, "_duals", None)
+            start.model, duals = draft._last_model(task), getattr(draft, "_duals", None)
             start.duals = (
                 duals if getattr(duals, "shape", None) == (task.data.rows * task.outputs,) else None
             )
@@ -218,38 +267,26 @@ class LinearModel(BaseEstimator):  # type: ignore[misc]
         draft.history_, draft.n_iter_ = monitor.history, monitor.history._rows
         draft.gap_, draft.solver_ = gap, name
         draft._duals = solver.duals if self.warm_start else None
-        draft._trainer = None
+        draft._stream = Stream.after_fit(task, draft._checksum())
         self._adopt(draft)
 
-    def _stream(self, task: Task, draft: Self) -> Self:
-        """One epoch over a chunk, continuing from the last."""
-        name = choice("solver", self.solver, _fit.SOLVERS)
-        plan = self._plan("adagrad" if name == "auto" else name)
-        trainer: Trainer | None = getattr(self, "_trainer", None)
-        rows = np.flatnonzero(task.weights)
+    def _learn_chunk(self, draft: Self, data: Data, y: Array, weights: Array) -> Self:
+        """One epoch over a chunk, going on from `coef_` wherever that came from."""
+        if flag("early_stopping", self.early_stopping):
+            raise ValueError("early_stopping needs all the rows at once; set it to False to stream")
+        task, name = draft._task(data, y, weights, may_be_empty=True), self.solver
+        plan = self._plan("adagrad" if choice("solver", name, _fit.SOLVERS) == "auto" else name)
+        last, stream = self._last_model(task), getattr(self, "_stream", None) or Stream()
+        if not stream.has_begun:
+            draft.history_ = History()
         with np.errstate(all="ignore"):
-            if trainer is None or trainer.plan.rule != plan.rule:
-                last = self._last_model(task)
-                trainer = Trainer(plan, task, task.first_model() if last is None else last)
-                draft.history_, draft._tuned_at = Monitor().history, 0
-            trainer.plan = plan
-            # Units are measured again each time the stream has doubled.
-            if trainer.rows_seen >= 2 * draft._tuned_at and (
-                len(rows) >= 8 or not trainer.rows_seen
-            ):
-                trainer.tune(task)
-                draft._tuned_at = trainer.rows_seen + len(rows)
-            _core.shuffle(rows, self._seed() + trainer.rows_seen)
-            steps = trainer.rows_seen / min(plan.batch_size, len(rows))
-            trainer.epoch(task, rows, 1 if plan.rule == "adagrad" else (1 + steps / 100) ** -0.5)
-            objective = task.objective(model := trainer.model(task))
-        if not math.isfinite(objective):
-            self._trainer = None
-            raise diverged(self.lr)
+            assigned = last is not None and self._checksum() != stream.checksum
+            model, objective = stream.learn(task, plan, last, assigned, self._seed())
         draft._store(*task.data.unpack(model))
+        stream.checksum = draft._checksum()
         draft.history_._append({"fun": objective, "gap": math.nan})
         draft.n_iter_, draft.gap_, draft.solver_ = draft.history_._rows, math.nan, plan.rule
-        draft._trainer, draft._duals = trainer, None
+        draft._stream, draft._duals = stream, None
         self._adopt(draft)
         return self
 

@@ -8,7 +8,7 @@ moved to meet both.
 import numpy as np
 
 from downslope import _core
-from downslope._checks import Array
+from downslope._engine.checks import Array
 from downslope.linear._task import Task
 
 

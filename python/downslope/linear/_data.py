@@ -6,7 +6,7 @@ import numpy as np
 from scipy import sparse
 
 from downslope import _core
-from downslope._checks import FLOATS, Array, Order, packed
+from downslope._engine.checks import FLOATS, Array, Order, packed
 
 _MESSAGES = {
     _core.Defect.row_starts: "X is a malformed CSR matrix: indptr must rise from 0 to len(data)",
@@ -34,6 +34,8 @@ class Data:
     """A float32 or float64 array or CSR matrix. Neither is copied if its rows are contiguous."""
 
     def __init__(self, X: Any) -> None:
+        if X.dtype not in FLOATS:  # scikit-learn leaves the dtype of a sparse data frame alone.
+            X = X.astype(np.float64)
         self.rows, self.columns = X.shape
         self.is_sparse = sparse.issparse(X)
         # How a model keeps its (outputs, columns) coefficients.
@@ -58,6 +60,10 @@ class Data:
         index = np.int32 if X.indices.dtype == X.indptr.dtype == np.int32 else np.int64
         indices = packed(X.indices, index), packed(X.indptr, index)
         return _core.Matrix(packed(X.data, X.dtype), *indices, *X.shape)
+
+    def without_rows(self, is_sparse: bool, dtype: np.dtype[Any]) -> "Data":
+        empty = np.empty((0, self.columns), dtype)
+        return Data(sparse.csr_array(empty) if is_sparse else empty)
 
     def first_row(self) -> Array:
         """Zeros if there is none."""

@@ -10,7 +10,7 @@ import math
 import numpy as np
 
 from downslope import _core
-from downslope._checks import Array
+from downslope._engine.checks import Array
 from downslope.linear._certificate import has_certificate, lower_bound
 from downslope.linear._task import Task
 
@@ -67,7 +67,9 @@ class Dual:
         self._mobility, self._norms = np.array([1 / (task.l2 or 1)]), task.data.matrix.squared_norms
         if hardness(task) > _TOO_HARD:
             per_row = float(task.columns.presence.sum())
-            wanted = task.entry_squares(self._means) * task.stiffness * per_row / (count * _EASY)
+            wanted = (
+                task.columns.entry_squares(self._means) * task.stiffness * per_row / (count * _EASY)
+            )
             quadratic = np.maximum(np.where(wanted > 0, wanted, 1.0), task.l2)
             self._mobility, self._proximal = 1 / quadratic, quadratic - task.l2
         elif task.l1:

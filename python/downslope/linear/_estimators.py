@@ -11,12 +11,12 @@ from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.multiclass import check_classification_targets
 
-from downslope._checks import Array, choice, number, packed, real_array
-from downslope.averaging import _Average
+from downslope._engine.averages import Average
+from downslope._engine.checks import Array, choice, number, packed, real_array
+from downslope._engine.sets import ConvexSet
+from downslope._engine.settings import LearningRate
 from downslope.linear._base import LinearModel, if_streams
 from downslope.linear._task import Loss
-from downslope.optimizers._settings import LearningRate
-from downslope.sets import _Projects
 
 
 def _has_probabilities(estimator: Any) -> bool:
@@ -54,10 +54,10 @@ class LinearClassifier(ClassifierMixin, LinearModel):  # type: ignore[misc]
         l1_ratio: float = 0.0,
         fit_intercept: bool = True,
         solver: str = "auto",
-        project: _Projects | None = None,
+        project: ConvexSet | None = None,
         lr: LearningRate | str = "auto",
         batch_size: int | None = None,
-        average: _Average | bool | int = False,
+        average: Average | bool | int = False,
         max_iter: int = 1000,
         tol: float | None = 1e-4,
         early_stopping: bool = False,
@@ -80,7 +80,9 @@ class LinearClassifier(ClassifierMixin, LinearModel):  # type: ignore[misc]
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
         """One epoch over this chunk of a stream. The first call needs all the `classes`."""
         draft, first = self._draft(), not hasattr(self, "classes_")
-        data, y, weights = draft._read(X, y, sample_weight, reset=first)
+        data, y, weights = draft._read(
+            X, y, sample_weight, reset=not hasattr(self, "n_features_in_")
+        )
         if first and classes is None:
             raise ValueError("classes must be passed on the first call to partial_fit")
         if first:
@@ -89,7 +91,7 @@ class LinearClassifier(ClassifierMixin, LinearModel):  # type: ignore[misc]
             raise ValueError(f"classes={classes!r} is not the same as before: {self.classes_!r}")
         if isinstance(self.class_weight, str):
             raise ValueError("class_weight='balanced' needs all the labels; give a dict instead")
-        return self._stream(draft._task(data, y, weights), draft)
+        return self._learn_chunk(draft, data, y, weights)
 
     def _learn_classes(self, labels: Array) -> None:
         self.classes_ = np.unique(labels)
@@ -115,10 +117,8 @@ class LinearClassifier(ClassifierMixin, LinearModel):  # type: ignore[misc]
             raise ValueError(f"y has the label {unknown[0]!r}, which is not in {classes!r}")
         if isinstance(self.class_weight, str):
             choice("class_weight", self.class_weight, ("balanced",))
-            weights = (
-                weights
-                / np.maximum(total(np.bincount(numbers, weights, len(classes))), 1e-300)[numbers]
-            )
+            masses = total(np.bincount(numbers, weights, len(classes)))
+            weights = weights / np.maximum(masses, 1e-300)[numbers] * np.mean(masses)
         elif self.class_weight is not None:
             factors = compute_class_weight(self.class_weight, classes=classes, y=classes)
             weights = (
@@ -173,10 +173,10 @@ class LinearRegressor(RegressorMixin, LinearModel):  # type: ignore[misc]
         quantile: float = 0.5,
         fit_intercept: bool = True,
         solver: str = "auto",
-        project: _Projects | None = None,
+        project: ConvexSet | None = None,
         lr: LearningRate | str = "auto",
         batch_size: int | None = None,
-        average: _Average | bool | int = False,
+        average: Average | bool | int = False,
         max_iter: int = 1000,
         tol: float | None = 1e-4,
         early_stopping: bool = False,
@@ -196,8 +196,8 @@ class LinearRegressor(RegressorMixin, LinearModel):  # type: ignore[misc]
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """One epoch over this chunk of a stream."""
         draft = self._draft()
-        read = draft._read(X, y, sample_weight, reset=not hasattr(self, "coef_"))
-        return self._stream(draft._task(*read), draft)
+        read = draft._read(X, y, sample_weight, reset=not hasattr(self, "n_features_in_"))
+        return self._learn_chunk(draft, *read)
 
     def _loss(self) -> Loss:
         epsilon = number("epsilon", self.epsilon, at_least=0)

@@ -7,18 +7,19 @@ from dataclasses import dataclass
 import numpy as np
 
 from downslope import _core
-from downslope._checks import Array
+from downslope._engine.checks import Array
+from downslope._engine.rules import PRESETS
 from downslope.linear._dual import Dual, hardness
-from downslope.linear._minibatch import RULES, Minibatch, Plan
+from downslope.linear._epochs import Minibatch
 from downslope.linear._newton import Newton
 from downslope.linear._preconditioner import affords_covariances
 from downslope.linear._task import SMALL, Solver, Task
 from downslope.linear._threads import in_threads
+from downslope.linear._trainer import Plan
 from downslope.sets import Box
-from downslope.solve._monitor import Monitor
-from downslope.solve._watch import progress_bar
+from downslope.solve import Monitor, progress_bar
 
-SOLVERS = ("auto", *RULES, "dual", "newton")
+SOLVERS = ("auto", *PRESETS, "dual", "newton")
 
 
 def choose_solver(name: str, task: Task, wants_minibatches: bool) -> str:
@@ -77,7 +78,7 @@ class Start:
 
 
 def build_solver(name: str, task: Task, start: Start, plan: Plan, tol: float, seed: int) -> Solver:
-    if name in RULES:
+    if name in PRESETS:
         return Minibatch(task, start.model, plan, tol, seed)
     kind = Dual if name == "dual" else Newton
     if task.outputs == 1 or task.is_softmax:

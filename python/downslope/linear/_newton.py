@@ -10,16 +10,13 @@ import math
 import numpy as np
 
 from downslope import _core
-from downslope._checks import Array
+from downslope._engine.checks import Array
 from downslope.line_search import Wolfe
 from downslope.linear._certificate import has_certificate, lower_bound
 from downslope.linear._preconditioner import Block, affords_covariances
 from downslope.linear._task import SMALL, Task
 from downslope.linear._threads import in_threads, serial_blas
-from downslope.solve._directions import Direction, conjugate_gradients
-from downslope.solve._domain import Domain
-from downslope.solve._methods import Descent
-from downslope.solve._objective import Point, Problem
+from downslope.solve import Descent, Direction, Domain, Point, Problem, conjugate_gradients
 
 
 class _Fit(Point):

@@ -13,7 +13,7 @@ import numpy as np
 from scipy.linalg import LinAlgError, cho_factor, get_blas_funcs
 
 from downslope import _core
-from downslope._checks import Array
+from downslope._engine.checks import Array
 from downslope.linear._task import Task
 from downslope.linear._threads import in_threads
 

@@ -10,9 +10,10 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from downslope import _core
-from downslope._checks import Array
+from downslope._engine.checks import Array
+from downslope._engine.sets import BuiltInSet, ConvexSet, is_box
 from downslope.linear._data import Data
-from downslope.sets import Box, _is_built_in, _Projects, _Set
+from downslope.sets import Box
 
 SMALL = 2**18  # Stored entries, below which exactness costs nothing and threads gain nothing.
 
@@ -30,6 +31,35 @@ class Columns(NamedTuple):
     presence: Array  # The share of the rows in which it is not zero.
     mean: Array
     variance: Array
+
+    @classmethod
+    def from_sums(cls, sums: Array, shift: Array) -> "Columns":
+        """From Σ weight · (1, v, v²) over the entries that are not zero, with v = x - shift."""
+        presence, linear, square = sums
+        presence = np.where(presence > 1 - 1e-11, 1, presence)
+        offset = linear - shift * (1 - presence)
+        mean = shift + offset
+        variance = square - offset * (2 * linear - offset * presence) + (1 - presence) * mean**2
+        return cls(presence, mean, np.maximum(variance, 0))
+
+    def sums(self) -> Array:
+        """The inverse of `from_sums`, with the mean as the shift."""
+        absent = 1 - self.presence
+        return np.array([self.presence, absent * self.mean, self.variance - absent * self.mean**2])
+
+    def entry_squares(self, means: Array) -> Array:
+        """The mean square of each feature's entries where it has any, less these means."""
+        squares = self.variance + (self.mean - means) ** 2
+        return np.asarray(squares / np.maximum(self.presence, 1e-300))
+
+    def centre(self) -> tuple[Array, Array]:
+        """The means to subtract, and the features that have one.
+
+        A mean matters when it exceeds the deviation. Such a feature is in over half of the rows,
+        so centring it costs a sparse matrix little.
+        """
+        centred = self.mean**2 > self.variance
+        return np.where(centred, self.mean, 0), np.flatnonzero(centred)
 
 
 class Solver(Protocol):
@@ -64,7 +94,9 @@ class Task:
     l1: float
     l2: float
     fit_intercept: bool
-    project: _Projects | None
+    project: ConvexSet | None
+    mass: float  # What they added up to as the caller gave them.
+    weighted_rows: int  # Those with a weight, on all ranks.
     total: Callable[[Any], Any] = _alone  # Adds up an array over the ranks that share the rows.
     serial: bool = False  # Set when other tasks keep the other threads busy.
 
@@ -93,12 +125,8 @@ class Task:
         # Sums about one of the rows keep their digits when a feature's mean dwarfs its spread.
         data = self.data
         shift = self.total(data.first_row()) / self.total(float(data.rows > 0))
-        presence, linear, square = self.total(data.matrix.moments(self.weights, shift).sum(axis=0))
-        presence[presence > 1 - 1e-11] = 1
-        offset = linear - shift * (1 - presence)
-        mean = shift + offset
-        variance = square - offset * (2 * linear - offset * presence) + (1 - presence) * mean**2
-        return Columns(presence, mean, np.maximum(variance, 0))
+        sums = self.total(data.matrix.moments(self.weights, shift).sum(axis=0))
+        return Columns.from_sums(sums, shift)
 
     @cached_property
     def spread(self) -> Array:
@@ -108,16 +136,10 @@ class Task:
 
     @cached_property
     def centre(self) -> tuple[Array, Array]:
-        """The means to subtract, and the features that have one.
-
-        A mean matters when it exceeds the deviation. Such a feature is in over half of the rows,
-        so centring it costs a sparse matrix little.
-        """
+        """See `Columns.centre`. Without an intercept, no feature is centred."""
         if not self.fit_intercept:
             return np.zeros(self.data.columns), np.zeros(0, np.int64)
-        _, mean, variance = self.columns
-        centred = mean**2 > variance
-        return np.where(centred, mean, 0), np.flatnonzero(centred)
+        return self.columns.centre()
 
     @cached_property
     def leverage(self) -> Array:
@@ -127,17 +149,17 @@ class Task:
         norms = self.data.matrix.row_norms(1 / np.where(squares > 1e-300, squares, math.inf), means)
         return np.fmin(norms, 1e30)  # A row of no weight may lie any distance out.
 
-    def entry_squares(self, means: Array) -> Array:
-        """The mean square of each feature's entries where it has any, less these means."""
-        presence, mean, variance = self.columns
-        return np.asarray((variance + (mean - means) ** 2) / np.maximum(presence, 1e-300))
-
     @cached_property
     def score_scale(self) -> float:
         """The size of the scores that the model has to produce."""
         if not self.is_regression:
             return 1.0
-        return self.mean(np.abs(self.y - (self.mean(self.y) if self.fit_intercept else 0))) or 1.0
+        return self.mean(np.abs(self.y - self.target_mean)) or 1.0
+
+    @cached_property
+    def target_mean(self) -> float:
+        """As far as the intercept can take it up."""
+        return self.mean(self.y) if self.is_regression and self.fit_intercept else 0.0
 
     @property
     def stiffness(self) -> float:
@@ -150,7 +172,7 @@ class Task:
     def set_shape(self) -> tuple[int, ...]:
         """How the set sees the coefficients. One output is a vector, if that fits."""
         flat, whole = (self.data.columns,), (self.outputs, self.data.columns)
-        if self.outputs == 1 and isinstance(self.project, _Set):
+        if self.outputs == 1 and isinstance(self.project, BuiltInSet):
             try:
                 self.project._fit(np.empty(flat))
             except ValueError:
@@ -168,14 +190,11 @@ class Task:
 
     @property
     def is_separable(self) -> bool:
-        return self.project is None or (
-            isinstance(self.project, Box) and _is_built_in(self.project)
-        )
+        return self.project is None or is_box(self.project)
 
     def first_model(self) -> Array:
         model = np.zeros(self.size)
-        if self.is_regression and self.fit_intercept:
-            model[-1] = self.mean(self.y)
+        model[-1] = self.target_mean
         return model
 
     def penalty(self, model: Array) -> float:

@@ -17,7 +17,7 @@ _R = TypeVar("_R")
 
 
 def in_threads(function: Callable[[_T], _R], items: Sequence[_T], threads: int) -> list[_R]:
-    """Map `function` over the items on `threads` threads in all: they start no more of their own."""
+    """Map `function` over the items on `threads` threads, which start no more of their own."""
     if threads == 1 or len(items) == 1:
         return [function(item) for item in items]
     pool = ThreadPoolExecutor(threads, initializer=_core.make_this_thread_serial)
@@ -33,7 +33,7 @@ def _blas() -> Any:
 
 
 class _SerialBlas:
-    """BLAS's count belongs to the process, so the first fit to come sets it and the last restores it."""
+    """BLAS has one count for the process, so the first fit sets it and the last restores it."""
 
     def __init__(self) -> None:
         self._lock, self._users = threading.Lock(), 0

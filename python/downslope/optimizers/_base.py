@@ -1,75 +1,30 @@
 """What all optimizers share: binding, stepping and averaging."""
 
 import contextlib
+import functools
 import os
-import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
-from downslope import _core
-from downslope._checks import Array
-from downslope.optimizers import _files, _state
-from downslope.optimizers._gradients import convert
-from downslope.optimizers._parameter import (
-    Parameter,
-    allocate_state,
-    check_disjoint,
-    check_weights,
-)
-from downslope.optimizers._settings import (
+from downslope._engine import pickling
+from downslope._engine.atomic import fork_safe_lock, run_to_the_end
+from downslope._engine.checks import Array
+from downslope._engine.parameter import Parameter, check_weights
+from downslope._engine.plan import StepInfo, make_plan, nonfinite_error, step_info
+from downslope._engine.rules import Rule
+from downslope._engine.settings import (
     PER_ARRAY_DEFAULTS,
     WHOLE_STEP_DEFAULTS,
     LearningRate,
-    Rule,
     Settings,
     check_lr,
-    whole_step_options,
 )
+from downslope.optimizers import _files, _state
 from downslope.optimizers._tree import Tree
 
 Params: TypeAlias = Array | Sequence[Array] | Mapping[Any, Array]
-
-
-@dataclass(frozen=True)
-class StepInfo:
-    """What the last step did. A norm that was not measured is None."""
-
-    grad_norm: float | None
-    """Of all gradients as given, before clipping. Needs `track`, `clip_norm` or `"skip"`."""
-    step_norm: float | None
-    """Of the change in all weights. Needs `track`."""
-    skipped: bool
-    """Whether the whole step was dropped because a gradient was not finite."""
-
-
-def make_plan(
-    parameters: Sequence[Parameter],
-    keywords: Mapping[str, Any],
-    seeds: Sequence[int] | None = None,
-    reduce: Callable[[list[float]], list[float]] | None = None,
-    read: Callable[[int, Any], object] = lambda index, gradient: gradient,
-) -> _core.Plan:
-    """`reduce` adds up norms over ranks. `read` turns a foreign gradient into an array or Rows."""
-    options = whole_step_options(keywords)
-    check_disjoint(parameters)
-    allocate_state(parameters)
-    slots = list(map(Parameter.slot, parameters, seeds or range(len(parameters))))
-    return _core.Plan(
-        slots, lambda i, grad: convert(parameters[i], read(i, grad)), *options, reduce
-    )
-
-
-def nonfinite_error(plan: _core.Plan, parameters: Sequence[Parameter]) -> FloatingPointError:
-    names = ", ".join(parameters[index].name for index in plan.nonfinite())
-    outcome = (
-        "nothing was changed"
-        if plan.skipped
-        else "those entries kept their weights and state, and all others took the step"
-    )
-    return FloatingPointError(f"the gradient of {names} has NaN or infinite entries; {outcome}")
 
 
 class Optimizer:
@@ -94,25 +49,25 @@ class Optimizer:
     overrides: {key or index: {keyword: value}}, for single parameters.
     """
 
-    _algorithm: ClassVar[str]  # Recorded in checkpoints. Subclasses by users inherit it.
+    _rule: ClassVar[Rule]
 
     def __init__(self, params: Params, own: Mapping[str, Any], shared: Mapping[str, Any]) -> None:
         for keyword in shared.keys() - PER_ARRAY_DEFAULTS.keys() - WHOLE_STEP_DEFAULTS.keys():
             raise TypeError(f"{type(self).__name__} has no keyword {keyword!r}")
-        keywords = {**PER_ARRAY_DEFAULTS, **WHOLE_STEP_DEFAULTS, **own, **shared}
-        self._lock = threading.RLock()
+        keywords = {**PER_ARRAY_DEFAULTS, **WHOLE_STEP_DEFAULTS, **self._rule.defaults}
+        keywords |= {"weight_decay": self._rule.weight_decay, **own, **shared}
+        self._lock = fork_safe_lock()
         self._tree = tree = Tree(params)
         keywords["lr"] = check_lr(keywords["lr"])
         keywords["overrides"] = overrides = _checked_overrides(keywords, tree)
 
         # Each group of settings, with the keywords that hold its "lr".
-        self._groups = [(Settings(self._rule(keywords), keywords), keywords)]
+        self._groups = [(Settings(self._rule, keywords), keywords)]
         self._parameters = []
         for index, (key, array) in enumerate(zip(tree.keys, tree.leaves(params), strict=True)):
             settings = self._groups[0][0]
             if changes := overrides.get(key):
-                merged = {**keywords, **changes}
-                settings = Settings(self._rule(merged), merged)
+                settings = Settings(self._rule, {**keywords, **changes})
                 self._groups.append((settings, changes if "lr" in changes else keywords))
             name = tree.name(index)
             self._parameters.append(Parameter(name, check_weights(name, array), settings))
@@ -122,19 +77,21 @@ class Optimizer:
         self._keywords = keywords
         self._apply_rates()
 
-    @staticmethod
-    def _rule(keywords: Mapping[str, Any]) -> Rule:
-        """Check the rule's own keywords, and choose its kernel."""
-        raise NotImplementedError
-
     def _apply_rates(self) -> None:
         """Give constant rates to the kernels once, and list the groups that change every step."""
         self._varying = []
+        self._rates_set_for: int | None = None
         for settings, source in self._groups:
             if callable(source["lr"]) or settings.average is not None:
                 self._varying.append((settings, source))
             else:
                 settings.group.lr = source["lr"]
+
+    def _set_rates(self) -> None:
+        """Call the schedules for the next step, which then does not call them again."""
+        for settings, source in self._varying:
+            settings.begin_step(self._plan.steps, source["lr"])
+        self._rates_set_for = self._plan.steps
 
     def step(self, grads: Any) -> None:
         """Take one step. `grads` has the structure of `params`.
@@ -146,10 +103,12 @@ class Optimizer:
             if self._swapped:
                 self._refuse_while_swapped("step")
             plan = self._plan
-            for settings, source in self._varying:
-                settings.begin_step(plan.steps, source["lr"])
+            if self._varying:
+                if self._rates_set_for != plan.steps:
+                    self._set_rates()
+                self._rates_set_for = None
             if not plan.step(self._tree.leaves(grads)):
-                raise nonfinite_error(plan, self._parameters)
+                raise nonfinite_error(plan, self._tree.name)
 
     @property
     def params(self) -> Any:
@@ -182,7 +141,7 @@ class Optimizer:
     def last_step(self) -> StepInfo:
         """The `grad_norm`, `step_norm` and `skipped` of the last step."""
         with self._lock:
-            return StepInfo(self._plan.gradient_norm, self._plan.step_norm, self._plan.skipped)
+            return step_info(self._plan)
 
     @property
     def averaged(self) -> Any:
@@ -196,17 +155,21 @@ class Optimizer:
     @contextlib.contextmanager
     def use_averaged(self) -> Iterator[Any]:
         """Put the averaged weights into the parameters for the length of a `with` block."""
-        with contextlib.ExitStack() as restore:
+        undo: list[Any] = []
+        try:
             with self._lock:
                 self._plan.check_unchanged()
-                restore.callback(setattr, self, "_swapped", self._swapped)
+                undo.append(functools.partial(setattr, self, "_swapped", self._swapped))
                 self._swapped = True
                 for parameter in self._parameters:
                     if (mean := parameter.averaged(self.steps)) is not None:
                         weights = np.asarray(parameter.weights).view()
-                        restore.callback(np.copyto, weights, weights.copy("K"))
+                        undo.append(functools.partial(np.copyto, weights, weights.copy("K")))
                         weights[...] = mean
             yield self.params
+        finally:
+            with self._lock:
+                run_to_the_end(undo[::-1])
 
     def _refuse_while_swapped(self, action: str) -> None:
         if self._swapped:
@@ -243,18 +206,21 @@ class Optimizer:
     def __getstate__(self) -> dict[str, Any]:
         with self._lock:
             self._refuse_while_swapped("pickle or copy the optimizer")
-            return {
-                "params": self.params,
-                "keywords": dict(self._keywords),
-                "state": self.state_dict(),
-                "attributes": {k: v for k, v in vars(self).items() if k not in _REBUILT},
-            }
+            attributes = {name: value for name, value in vars(self).items() if name not in _REBUILT}
+            # "state" must follow "params": see _LateSnapshot.
+            data = {"params": self.params, "keywords": dict(self._keywords)}
+            return pickling.wrap(data | {"state": _LateSnapshot(self), "attributes": attributes})
 
-    def __setstate__(self, pickled: Mapping[str, Any]) -> None:
-        _state.check_format(pickled["state"])
-        Optimizer.__init__(self, pickled["params"], pickled["keywords"], {})
-        self.load_state_dict(pickled["state"])
-        vars(self).update(pickled["attributes"])
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        _, data = pickling.unwrap(state)
+        saved = data["state"]
+        saved = saved.take() if isinstance(saved, _LateSnapshot) else saved  # As in copy.copy.
+        _state.check_format(saved)
+        Optimizer.__init__(self, data["params"], data["keywords"], {})
+        with_weights = any("weights" in record["arrays"] for record in saved["parameters"].values())
+        saved["parameters"] = dict(zip(self._tree.keys, saved["parameters"].values(), strict=True))
+        _state.restore(self, saved, with_weights=with_weights)
+        vars(self).update(data["attributes"])
 
     def __repr__(self) -> str:
         defaults = {**PER_ARRAY_DEFAULTS, **WHOLE_STEP_DEFAULTS, "overrides": {}}
@@ -267,6 +233,30 @@ class Optimizer:
         return f"{type(self).__name__}(<{values:,} values>, {shown})"
 
 
+class _LateSnapshot:
+    """Stands for an optimizer's state, and turns into a plain dict when it is pickled or copied.
+
+    The parameters are pickled as the arrays that they are, so that a model keeps sharing them. That
+    happens without the lock, so another thread may step meanwhile. The state is therefore taken
+    after them, and brings its own copy of the weights if theirs may be torn.
+    """
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._optimizer, self._steps = optimizer, optimizer.steps
+
+    def take(self, with_weights: bool = False) -> dict[str, Any]:
+        with (optimizer := self._optimizer)._lock:
+            optimizer._refuse_while_swapped("pickle or copy the optimizer")
+            with_weights |= optimizer.steps != self._steps
+            return _state.snapshot(optimizer, copy=True, with_weights=with_weights)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (self.take(),)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> dict[str, Any]:
+        return self.take(with_weights=True)  # A model may have copied them before we were asked.
+
+
 _REBUILT = {
     "_lock",
     "_tree",
@@ -276,6 +266,7 @@ _REBUILT = {
     "_swapped",
     "_keywords",
     "_varying",
+    "_rates_set_for",
 }
 
 

@@ -1,49 +1,108 @@
 """Checkpoint files: a state snapshot as an .npz, with a JSON header in place of pickles."""
 
+import contextlib
+import errno
+import functools
+import io
 import json
+import math
 import os
-import shutil
+import re
+import stat
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from downslope._checks import Array
+from downslope._engine.checks import Array
 from downslope.optimizers._state import check_compatible, check_format
 
+# A header takes a few hundred bytes for each parameter, and its key. The limit stops a compressed
+# one from filling the memory.
 _HEADER_BYTES_PER_PARAMETER = 1 << 16
+# Members up to this size are read in one piece, which is far quicker for many small arrays.
+_SMALL_MEMBER = 1 << 16
+_PREAMBLE = 10  # Bytes of an .npy file of version 1.0, the last two being its header's length.
+_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
 
 def _label(key: object) -> str:
     return repr(key.item() if isinstance(key, np.generic) else key)
 
 
+def _lasting_part(label: str) -> str:
+    """What is the same in every process: no addresses, and no order within a frozenset."""
+    label = _ADDRESS.sub("", label)
+    return "".join(sorted(label)) if "frozenset(" in label else label
+
+
+def _keys_for(labels: list[str], keys: list[Any]) -> list[Any]:
+    """The key that each saved label stands for: by its text, or else by its position."""
+    by_label = {_label(key): key for key in keys}
+    if by_label.keys() != set(labels) and all(
+        _lasting_part(a) == _lasting_part(b) for a, b in zip(labels, by_label, strict=False)
+    ):
+        return keys if len(keys) == len(labels) else labels
+    return [by_label.get(label, label) for label in labels]
+
+
 def write(path: str | os.PathLike[str], snapshot: Mapping[str, Any]) -> None:
-    """Write beside the target and rename, so that a failure leaves the old file whole."""
     arrays: dict[str, Any] = {}
     records = {}
     for index, (key, record) in enumerate(snapshot["parameters"].items()):
+        if (label := _label(key)) in records:
+            raise ValueError(
+                f"two keys of params are both written {label}, so a file could not tell them "
+                "apart; use strings or numbers as keys"
+            )
         members = {name: f"{index}/{name}" for name in record["arrays"]}
         arrays |= {members[name]: array for name, array in record["arrays"].items()}
-        records[_label(key)] = {**record, "arrays": members}
+        records[label] = {**record, "arrays": members}
     header = json.dumps({**snapshot, "parameters": records}).encode()
-
-    target = Path(path).resolve()
-    partial = target.with_name(f".downslope-{os.urandom(8).hex()}.partial")
     try:
-        with partial.open("xb") as file:
+        with _replacing(Path(path).resolve()) as file:
             np.savez(file, header=np.frombuffer(header, np.uint8), **arrays)
-            file.flush()
-            os.fsync(file.fileno())
-        if target.exists():
-            shutil.copymode(target, partial)
-        partial.replace(target)
     except OSError as error:
         raise OSError(error.errno, error.strerror, os.fspath(path)) from error
+
+
+@contextlib.contextmanager
+def _replacing(target: Path) -> Iterator[BinaryIO]:
+    """Write beside the target and rename, so that a failure leaves the old file whole."""
+    old = target.stat() if target.exists() else None
+    if old is not None and not stat.S_ISREG(old.st_mode):
+        code = errno.EISDIR if stat.S_ISDIR(old.st_mode) else errno.EINVAL
+        raise OSError(code, "Not a regular file, so a checkpoint cannot replace it")
+    partial = target.with_name(f".downslope-{os.urandom(8).hex()}.partial")
+    mode = 0o666 if old is None else old.st_mode & 0o600
+    try:
+        with open(partial, "xb", opener=functools.partial(os.open, mode=mode)) as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        if old is not None:
+            _grant_access_like(old, partial)
+        partial.replace(target)
     finally:
         partial.unlink(missing_ok=True)
+    with contextlib.suppress(OSError):  # Some file systems cannot sync a directory.
+        directory = os.open(target.parent, os.O_RDONLY)
+        try:
+            os.fsync(directory)
+        finally:
+            os.close(directory)
+
+
+def _grant_access_like(old: os.stat_result, path: Path) -> None:
+    """As far as the file system and our rights allow. Failing leaves it open to its owner alone."""
+    for owner, group in ((-1, old.st_gid), (old.st_uid, -1)):
+        with contextlib.suppress(OSError):
+            os.chown(path, owner, group)
+    with contextlib.suppress(OSError):
+        same_group = path.stat().st_gid == old.st_gid
+        os.chmod(path, stat.S_IMODE(old.st_mode) & ~(0 if same_group else stat.S_IRWXG))
 
 
 def read(path: str | os.PathLike[str], expected: Mapping[str, Any]) -> dict[str, Any]:
@@ -51,6 +110,7 @@ def read(path: str | os.PathLike[str], expected: Mapping[str, Any]) -> dict[str,
     with Path(path).open("rb") as file:
         try:
             with zipfile.ZipFile(file) as archive:
+                _check_sizes(archive.infolist(), os.fstat(file.fileno()).st_size)
                 return _read_archive(archive, expected)
         except MemoryError:
             raise
@@ -62,31 +122,65 @@ def read(path: str | os.PathLike[str], expected: Mapping[str, Any]) -> dict[str,
             ) from error
 
 
+def _check_sizes(members: Iterable[zipfile.ZipInfo], file_size: int) -> None:
+    if sum(member.compress_size for member in members) > file_size:
+        raise ValueError("it is damaged: its members claim more bytes than the file has")
+
+
+class _ArrayHeader(NamedTuple):
+    shape: tuple[int, ...]
+    fortran_order: bool
+    dtype: np.dtype[Any]
+
+
+@functools.lru_cache(maxsize=1024)
+def _parse_array_header(header: bytes) -> _ArrayHeader:
+    """Parsing costs more than reading a small array, and most arrays share a few headers."""
+    stream = io.BytesIO(header)
+    if np.lib.format.read_magic(stream) != (1, 0):
+        raise ValueError("it holds an array in an unknown format")
+    return _ArrayHeader(*np.lib.format.read_array_header_1_0(stream))
+
+
+class _Member:
+    """An array of the archive. Its header is read at once, and a small one's values too."""
+
+    def __init__(self, archive: zipfile.ZipFile, name: str) -> None:
+        self._archive, self._info = archive, archive.getinfo(f"{name}.npy")
+        with archive.open(self._info) as stream:
+            self._start = stream.read(_SMALL_MEMBER)
+        self._offset = _PREAMBLE + int.from_bytes(self._start[_PREAMBLE - 2 : _PREAMBLE], "little")
+        self.shape, self._fortran, self.dtype = _parse_array_header(self._start[: self._offset])
+        if self._offset + math.prod(self.shape) * self.dtype.itemsize != self._info.file_size:
+            raise ValueError(f"{name} is damaged: its shape does not match its size")
+        if self._info.file_size > _SMALL_MEMBER:
+            self._start = b""
+
+    def content(self) -> bytes:
+        """Allocates no more than the file really holds."""
+        return (self._start or self._archive.read(self._info))[self._offset :]
+
+    def array(self) -> Array:
+        """zipfile compares the checksum on reaching a member's end."""
+        if self._start:
+            flat = np.frombuffer(self._start, self.dtype, offset=self._offset)
+            return flat.reshape(self.shape, order="F" if self._fortran else "C")
+        with self._archive.open(self._info) as stream:
+            return np.lib.format.read_array(stream, allow_pickle=False)
+
+
 def _read_archive(archive: zipfile.ZipFile, expected: Mapping[str, Any]) -> dict[str, Any]:
-    def describe(member: str) -> tuple[tuple[int, ...], np.dtype[Any]]:
-        with archive.open(f"{member}.npy") as stream:
-            if np.lib.format.read_magic(stream) != (1, 0):
-                raise ValueError(f"{member} has an unknown array format")
-            shape, _, dtype = np.lib.format.read_array_header_1_0(stream)
-            return shape, dtype
-
-    def load(member: str) -> Array:
-        with archive.open(f"{member}.npy") as stream:
-            array = np.lib.format.read_array(stream, allow_pickle=False)
-            if stream.read(1):  # zipfile compares the checksum on reaching the end.
-                raise ValueError(f"{member} is damaged")
-            return array
-
-    keys = {_label(key): key for key in expected["parameters"]}
-    shape, dtype = describe("header")
+    keys, header = list(expected["parameters"]), _Member(archive, "header")
     limit = _HEADER_BYTES_PER_PARAMETER * (len(keys) + 16)
-    if dtype != np.uint8 or len(shape) != 1 or shape[0] > limit:
+    if header.dtype != np.uint8 or len(header.shape) != 1 or header.shape[0] > limit:
         raise ValueError("its header is damaged, or is for a far larger model")
-    saved: dict[str, Any] = json.loads(load("header").tobytes())
+    saved: dict[str, Any] = json.loads(header.content())
     check_format(saved)
-    records = {keys.get(label, label): record for label, record in saved["parameters"].items()}
-    saved["parameters"] = records
-    check_compatible(saved, expected, describe)
+    records = saved["parameters"]
+    saved["parameters"] = dict(zip(_keys_for(list(records), keys), records.values(), strict=True))
     for record in records.values():
-        record["arrays"] = {name: load(member) for name, member in record["arrays"].items()}
+        record["arrays"] = {name: _Member(archive, path) for name, path in record["arrays"].items()}
+    check_compatible(saved, expected)
+    for record in records.values():
+        record["arrays"] = {name: member.array() for name, member in record["arrays"].items()}
     return saved

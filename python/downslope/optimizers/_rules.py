@@ -1,19 +1,10 @@
-"""The optimizers. Each checks its own arguments and names its kernel."""
+"""The optimizers. Each is a signature and a docstring for an entry of the registry of rules."""
 
-import dataclasses
-from collections.abc import Mapping
-from typing import Any, Unpack
+from typing import Unpack
 
-from downslope._checks import flag, number
+from downslope._engine.rules import RULES
+from downslope._engine.settings import LearningRate, SharedKeywords
 from downslope.optimizers._base import Optimizer, Params
-from downslope.optimizers._settings import LearningRate, Rule, SharedKeywords
-
-
-def _eps_settings(keywords: Mapping[str, Any]) -> tuple[float, float]:
-    return (
-        number("eps", keywords["eps"], at_least=0),
-        flag("eps_inside_sqrt", keywords["eps_inside_sqrt"]),
-    )
 
 
 class SGD(Optimizer):
@@ -24,7 +15,7 @@ class SGD(Optimizer):
     which differs once η varies. See `Optimizer` for the shared keywords.
     """
 
-    _algorithm = "SGD"
+    _rule = RULES["SGD"]
 
     def __init__(
         self,
@@ -45,22 +36,6 @@ class SGD(Optimizer):
         }
         super().__init__(params, own, shared)
 
-    @staticmethod
-    def _rule(keywords: Mapping[str, Any]) -> Rule:
-        momentum = number("momentum", keywords["momentum"], at_least=0, at_most=1)
-        dampening = number("dampening", keywords["dampening"], at_least=0, at_most=1)
-        nesterov = flag("nesterov", keywords["nesterov"])
-        in_velocity = flag("lr_in_velocity", keywords["lr_in_velocity"])
-        if nesterov and (momentum == 0 or dampening != 0):
-            raise ValueError("nesterov needs a momentum above 0 and no dampening")
-        if momentum == 0:
-            return Rule("sgd")
-        return Rule(
-            "nesterov" if nesterov else "momentum",
-            (momentum, dampening, in_velocity),
-            {"velocity" if in_velocity else "momentum_buffer": 0},
-        )
-
 
 class AdaGrad(Optimizer):
     """r += g², then w -= ηg / (√r + ε), with η = lr / (1 + t·lr_decay). Duchi et al., 2011.
@@ -69,7 +44,7 @@ class AdaGrad(Optimizer):
     `Optimizer` for the shared keywords.
     """
 
-    _algorithm = "AdaGrad"
+    _rule = RULES["AdaGrad"]
 
     def __init__(
         self,
@@ -90,14 +65,6 @@ class AdaGrad(Optimizer):
         }
         super().__init__(params, own, shared)
 
-    @staticmethod
-    def _rule(keywords: Mapping[str, Any]) -> Rule:
-        lr_decay = number("lr_decay", keywords["lr_decay"], at_least=0)
-        first = number(
-            "initial_accumulator_value", keywords["initial_accumulator_value"], at_least=0
-        )
-        return Rule("adagrad", (lr_decay, *_eps_settings(keywords)), {"sum": first})
-
 
 class RMSProp(Optimizer):
     """r = αr + (1 - α)g², then w -= ηg / (√r + ε). Tieleman and Hinton, 2012.
@@ -107,7 +74,7 @@ class RMSProp(Optimizer):
     as Optax does. See `Optimizer` for the shared keywords.
     """
 
-    _algorithm = "RMSProp"
+    _rule = RULES["RMSProp"]
 
     def __init__(
         self,
@@ -130,17 +97,6 @@ class RMSProp(Optimizer):
         }
         super().__init__(params, own, shared)
 
-    @staticmethod
-    def _rule(keywords: Mapping[str, Any]) -> Rule:
-        alpha = number("alpha", keywords["alpha"], at_least=0, below=1)
-        momentum = number("momentum", keywords["momentum"], at_least=0, at_most=1)
-        kernel, states = "rmsprop", {"square_avg": 0}
-        if flag("centered", keywords["centered"]):
-            kernel, states["grad_avg"] = kernel + "_centered", 0
-        if momentum:
-            kernel, states["momentum_buffer"] = kernel + "_momentum", 0
-        return Rule(kernel, (alpha, *_eps_settings(keywords), momentum), states)
-
 
 class Adam(Optimizer):
     """s = β₁s + (1 - β₁)g, r = β₂r + (1 - β₂)g², then w -= ηŝ / (√r̂ + ε). Kingma and Ba, 2015.
@@ -149,7 +105,7 @@ class Adam(Optimizer):
     `eps_inside_sqrt` divides by √(r̂ + ε) instead. See `Optimizer` for the shared keywords.
     """
 
-    _algorithm = "Adam"
+    _rule = RULES["Adam"]
 
     def __init__(
         self,
@@ -167,27 +123,8 @@ class Adam(Optimizer):
             "eps": eps,
             "amsgrad": amsgrad,
             "eps_inside_sqrt": eps_inside_sqrt,
-            **self._shared_defaults,
         }
         super().__init__(params, own, shared)
-
-    _shared_defaults: Mapping[str, Any] = {}
-
-    @staticmethod
-    def _rule(keywords: Mapping[str, Any]) -> Rule:
-        try:
-            beta1, beta2 = keywords["betas"]
-        except (TypeError, ValueError):
-            raise TypeError(f"betas must be a pair, not {keywords['betas']!r}") from None
-        settings = (
-            number("betas[0]", beta1, at_least=0, below=1),
-            number("betas[1]", beta2, at_least=0, below=1),
-            *_eps_settings(keywords),
-        )
-        states = {"exp_avg": 0, "exp_avg_sq": 0}
-        if flag("amsgrad", keywords["amsgrad"]):
-            return Rule("amsgrad", settings, {**states, "max_exp_avg_sq": 0})
-        return Rule("adam", settings, states)
 
 
 class AdamW(Adam):
@@ -196,9 +133,4 @@ class AdamW(Adam):
     Equal to torch.optim.AdamW; `weight_decay` defaults to 0.01.
     """
 
-    _algorithm = "AdamW"
-    _shared_defaults: Mapping[str, Any] = {"weight_decay": 1e-2}
-
-    @staticmethod
-    def _rule(keywords: Mapping[str, Any]) -> Rule:
-        return dataclasses.replace(Adam._rule(keywords), decoupled_decay=True)
+    _rule = RULES["AdamW"]

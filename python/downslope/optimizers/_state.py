@@ -2,22 +2,38 @@
 
 import contextlib
 import dataclasses
+import functools
+import reprlib
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 
-from downslope._checks import integer, number
-from downslope.optimizers._settings import LearningRate
+from downslope import _core
+from downslope._engine.atomic import run_to_the_end
+from downslope._engine.checks import integer, number
+from downslope._engine.parameter import Parameter
+from downslope._engine.rules import Rule
+from downslope._engine.settings import LearningRate
+from downslope.optimizers._tree import Tree
 from downslope.schedules import Plateau, Warmup
-
-if TYPE_CHECKING:
-    from downslope.optimizers._base import Optimizer
 
 FORMAT = 1
 
 
-def snapshot(optimizer: "Optimizer", *, copy: bool, with_weights: bool = False) -> dict[str, Any]:
+class _Stateful(Protocol):
+    """The parts of an `Optimizer` that hold its state."""
+
+    _rule: ClassVar[Rule]
+    _keywords: dict[str, Any]
+    _tree: Tree
+    _parameters: list[Parameter]
+    _plan: _core.Plan
+
+    def _apply_rates(self) -> None: ...
+
+
+def snapshot(optimizer: _Stateful, *, copy: bool, with_weights: bool = False) -> dict[str, Any]:
     keywords, records = optimizer._keywords, {}
     for key, parameter in zip(optimizer._tree.keys, optimizer._parameters, strict=True):
         average = parameter.settings.average
@@ -33,19 +49,19 @@ def snapshot(optimizer: "Optimizer", *, copy: bool, with_weights: bool = False) 
         }
     return {
         "format": FORMAT,
-        "optimizer": optimizer._algorithm,
-        "steps": optimizer.steps,
+        "optimizer": optimizer._rule.name,
+        "steps": optimizer._plan.steps,
         "lr": _rate_progress(keywords["lr"]),
         "parameters": records,
     }
 
 
-def restore(optimizer: "Optimizer", saved: Mapping[str, Any], *, with_weights: bool) -> None:
-    """Check all of `saved`, and only then copy it in."""
+def restore(optimizer: _Stateful, saved: Mapping[str, Any], *, with_weights: bool) -> None:
+    """Check all of `saved`, and only then copy it in. Ctrl-C waits for the last array."""
     expected = snapshot(optimizer, copy=False, with_weights=with_weights)
     keywords = optimizer._keywords
     with _malformed_as_value_error():
-        check_compatible(saved, expected, lambda array: (array.shape, array.dtype))
+        check_compatible(saved, expected)
         steps = integer("the saved step count", saved["steps"])
         rates = [_rate_restorer(keywords, saved["lr"])]
         copies: list[tuple[Any, Any]] = []
@@ -61,12 +77,9 @@ def restore(optimizer: "Optimizer", saved: Mapping[str, Any], *, with_weights: b
             if "lr" in (changes := keywords["overrides"].get(key, {})):
                 rates.append(_rate_restorer(changes, record["lr"]))
 
-    for target, source in copies:
-        target[...] = source
-    for restore_rate in rates:
-        restore_rate()
-    optimizer._plan.steps = steps
-    optimizer._apply_rates()
+    set_steps = functools.partial(setattr, optimizer._plan, "steps", steps)
+    writes = [functools.partial(np.copyto, target, source) for target, source in copies]
+    run_to_the_end([*writes, *rates, set_steps, optimizer._apply_rates])
 
 
 @contextlib.contextmanager
@@ -86,12 +99,8 @@ def check_format(saved: Mapping[str, Any]) -> None:
         )
 
 
-def check_compatible(
-    saved: Mapping[str, Any],
-    expected: Mapping[str, Any],
-    describe: Callable[[Any], tuple[tuple[int, ...], np.dtype[Any]]],
-) -> None:
-    """`describe` gives the shape and dtype of an entry of "arrays", without reading its data."""
+def check_compatible(saved: Mapping[str, Any], expected: Mapping[str, Any]) -> None:
+    """Of each entry of "arrays", this reads only the `shape` and the `dtype`."""
     check_format(saved)
     if saved["optimizer"] != expected["optimizer"]:
         raise ValueError(
@@ -100,8 +109,8 @@ def check_compatible(
         )
     if saved["parameters"].keys() != expected["parameters"].keys():
         raise ValueError(
-            f"the state is for the parameters {list(saved['parameters'])}, "
-            f"but this optimizer has {list(expected['parameters'])}"
+            f"the state is for the parameters {reprlib.repr(list(saved['parameters']))}, "
+            f"but this optimizer has {reprlib.repr(list(expected['parameters']))}"
         )
     for key, ours in expected["parameters"].items():
         theirs = saved["parameters"][key]
@@ -116,7 +125,7 @@ def check_compatible(
                 f"optimizer keeps {list(ours['arrays'])}; build it with the same options"
             )
         for name, array in ours["arrays"].items():
-            shape, dtype = describe(theirs["arrays"][name])
+            shape, dtype = theirs["arrays"][name].shape, theirs["arrays"][name].dtype
             if shape != array.shape or dtype.newbyteorder("=") != array.dtype:
                 raise ValueError(
                     f"{name} of parameter {key!r} was saved with shape {shape} and dtype {dtype}, "

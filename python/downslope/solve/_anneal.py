@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from downslope._checks import Array, number
+from downslope._engine.checks import Array, number
 from downslope.solve._lagrangian import LagrangianPoint
 from downslope.solve._loop import Run
 from downslope.solve._objective import Point

@@ -1,31 +1,26 @@
 """Turns the `method`, `lr`, `line_search` and `options` of `minimize` into a Method."""
 
 import functools
-import inspect
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
-from downslope._checks import choice, integer, number
-from downslope.line_search import Armijo, Exact, Goldstein, Wolfe, _Search
-from downslope.optimizers import SGD, AdaGrad, Adam, Optimizer, RMSProp
-from downslope.optimizers._settings import LearningRate
+from downslope import optimizers
+from downslope._engine.checks import choice, integer, number
+from downslope._engine.rules import PRESETS
+from downslope._engine.settings import LearningRate
 from downslope.solve._directions import ConjugateGradient, Direction, LimitedMemoryBfgs, Newton
 from downslope.solve._domain import Domain
+from downslope.solve._line_search import Armijo, Exact, Goldstein, Wolfe, _Search
 from downslope.solve._methods import Descent, Method, ProximalGradient, RuleSteps, TunedRuleSteps
 
-# The optimizer, its keywords, and for an adaptive rule the size of its first step if lr is None.
-_RULES: Mapping[str, tuple[type[Optimizer], Mapping[str, Any], float | None]] = {
-    "gd": (SGD, {}, None),
-    "subgradient": (SGD, {}, None),
-    "momentum": (SGD, {"momentum": 0.9}, None),
-    "nesterov": (SGD, {"momentum": 0.9, "nesterov": True}, None),
-    "adagrad": (AdaGrad, {}, 1.0),
-    "rmsprop": (RMSProp, {}, 0.01),
-    "adam": (Adam, {}, 0.1),
-}
+_RULES = {"gd": PRESETS["sgd"], "subgradient": PRESETS["sgd"], **PRESETS}
+del _RULES["sgd"]
+# Without `lr`, an adaptive rule first moves each entry by this share of the size of x. RMSProp's
+# first steps are ten times its rate, and AdaGrad's soon fall far below it.
+_FIRST_STEP = {"adagrad": 1.0, "rmsprop": 0.01, "adam": 0.1}
 METHODS = ("auto", *_RULES, "cg", "newton", "lbfgs", "anneal")
 _SEARCHES = {"armijo": Armijo, "goldstein": Goldstein, "wolfe": Wolfe, "exact": Exact}
 _RULE_OPTIONS = {"clip_norm", "clip_value"}
@@ -111,11 +106,12 @@ def _direction(name: str, size: int, options: Mapping[str, Any]) -> Callable[[],
 def _rule_steps(
     name: str, lr: LearningRate | None, options: Mapping[str, Any]
 ) -> Callable[[], Method]:
-    kind, keywords, share = _RULES[name]
-    own = set(inspect.signature(kind).parameters) - {"params", "lr", "shared", "nesterov"}
-    plain = kind is SGD and not keywords
-    refuse_options(name, options, _RULE_OPTIONS | (set() if plain else own))
-    build: Callable[..., Optimizer] = functools.partial(kind, **{**keywords, **options})
+    preset, share = _RULES[name], _FIRST_STEP.get(name)
+    own = preset.rule.settings.keys() - {"nesterov"} if preset.kernel.states else set()
+    refuse_options(name, options, _RULE_OPTIONS | own)
+    build = functools.partial(
+        getattr(optimizers, preset.rule.name), **{**preset.settings, **options}
+    )
     build(np.zeros(1), 1.0 if lr is None else lr)  # Checks the values before any evaluation.
     smooth = name != "subgradient"
     if lr is None:

@@ -5,13 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from downslope._checks import Array, real_array
+from downslope._engine.checks import Array, real_array
+from downslope._engine.pickling import Stored
 from downslope.solve._differences import Differences
 from downslope.solve._objective import Function, Objective, derivative_or_none
 
 
 @dataclass(frozen=True)
-class _Constraint:
+class _Constraint(Stored):
     fun: Function
     jac: Function | None = None
 

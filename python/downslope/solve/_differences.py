@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from downslope._checks import Array
+from downslope._engine.checks import Array
 
 _MOST_TRIES = 4
 

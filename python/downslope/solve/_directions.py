@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from downslope import _core
-from downslope._checks import Array
+from downslope._engine.checks import Array
 from downslope.solve._objective import Point, Product
 
 _LARGE = 2**17  # Variables, beyond which L-BFGS waits on memory.

@@ -5,10 +5,11 @@ import math
 import numpy as np
 
 from downslope import _core
-from downslope._checks import Array, number, packed
+from downslope._engine.checks import Array, number, packed
+from downslope._engine.own_sets import nearest_point
+from downslope._engine.sets import ConvexSet, check_set, is_box
 from downslope.optimizers import SGD
-from downslope.optimizers._own_sets import nearest_point
-from downslope.sets import Box, Simplex, _check_set, _is_built_in, _Projects
+from downslope.sets import Box, Simplex
 
 
 class Domain:
@@ -16,17 +17,17 @@ class Domain:
 
     exempt = 0  # How many of the last entries are free of `l1`.
 
-    def __init__(self, shape: tuple[int, ...], project: _Projects | None, l1: float) -> None:
+    def __init__(self, shape: tuple[int, ...], project: ConvexSet | None, l1: float) -> None:
         self.shape, self.project, self.l1 = shape, project, number("l1", l1, at_least=0)
         self.plain = project is None and self.l1 == 0
-        self.separable = project is None or (isinstance(project, Box) and _is_built_in(project))
+        self.separable = project is None or is_box(project)
         # Bounds on each entry, that the set implies.
         self.lower: Array | None = None
         self.upper: Array | None = None
         if self.plain:
             return
         if project is not None:
-            _check_set(project)
+            check_set(project)
         self._buffer = np.zeros(shape)
         self._stepper = SGD(self._buffer, project=project, l1=l1, on_nonfinite="propagate")
         if isinstance(project, Box):

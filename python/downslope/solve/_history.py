@@ -1,39 +1,70 @@
 """A few numbers for each iteration of a run."""
 
-import array
 import math
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from downslope._checks import Array
-from downslope._extras import needs_extra
+from downslope._engine.checks import Array
+from downslope._engine.extras import needs_extra
+from downslope._engine.pickling import Stored
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _NOT_PLOTTED = ("time", "nfev")
 
+# Copying a column of up to this many rows takes a microsecond or two. Longer ones are copied only
+# so often, since reading the last entry in every step would take quadratic time.
+_SHORT_COLUMN, _MOST_LONG_COPIES = 4096, 100
 
-class History(Mapping[str, Array]):
-    """Arrays of one length, by name: `history["fun"]`, or `history.fun`. NaN marks a gap."""
+
+class History(Stored, Mapping[str, Array]):
+    """Arrays of one length, by name: `history["fun"]`, or `history.fun`. NaN marks a gap.
+
+    Each is a copy. Once a history of more than 4,096 rows has been read 100 times, it gives
+    read-only views instead, so that reading it in every step stays cheap.
+
+    >>> monitor = ds.Monitor()
+    >>> _ = monitor.update(2.0), monitor.update(1.0, accuracy=0.9)
+    >>> monitor.history.fun, monitor.history["accuracy"]
+    (array([2., 1.]), array([nan, 0.9]))
+    """
 
     def __init__(self) -> None:
-        self._columns: dict[str, array.array[float]] = {}
-        self._rows = 0
+        self._columns: dict[str, Array] = {}  # With room for later rows.
+        self._rows = self._long_copies = 0
 
     def _append(self, row: Mapping[str, float]) -> None:
+        columns, at = self._columns, self._rows
         for name in row:
-            if name not in self._columns:
-                self._columns[name] = array.array("d", [math.nan]) * self._rows
-        for name, column in self._columns.items():
-            del column[self._rows :]  # What is left of a row that Ctrl-C cut short.
-            column.append(row.get(name, math.nan))
-        self._rows += 1
+            if name not in columns:
+                columns[name] = np.full(at, math.nan)
+        for name, column in columns.items():
+            if len(column) == at:
+                column = columns[name] = np.concatenate([column, np.empty(at + 16)])
+            column[at] = row.get(name, math.nan)
+        self._rows += 1  # Last, so that a row that Ctrl-C cuts short does not count.
+
+    def _to_data(self) -> dict[str, Any]:
+        return {"columns": {name: column[: self._rows] for name, column in self._columns.items()}}
+
+    def _from_data(self, data: dict[str, Any], version: int) -> None:
+        History.__init__(self)
+        columns, rows = (
+            (data["_columns"], data["_rows"]) if version == 1 else (data["columns"], None)
+        )
+        self._columns = {name: np.array(column[:rows]) for name, column in columns.items()}
+        self._rows = max(map(len, self._columns.values()), default=0)
 
     def __getitem__(self, name: str) -> Array:
-        return np.array(self._columns[name][: self._rows])
+        column = self._columns[name][: self._rows]
+        self._long_copies += self._rows > _SHORT_COLUMN
+        if self._long_copies <= _MOST_LONG_COPIES:
+            return column.copy()
+        column.flags.writeable = False
+        return column
 
     def __getattr__(self, name: str) -> Array:
         if name not in vars(self).get("_columns", ()):

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from downslope import _core
-from downslope._checks import Array
+from downslope._engine.checks import Array
 from downslope.solve import _verdicts
 from downslope.solve._constraints import BoundConstraint, _Constraint, row_sizes
 from downslope.solve._loop import Run, descend

@@ -3,7 +3,7 @@
 import math
 
 from downslope import _core
-from downslope._checks import Array
+from downslope._engine.checks import Array
 from downslope.solve._objective import Point
 
 

@@ -10,9 +10,9 @@ from downslope.solve._methods import Method
 from downslope.solve._monitor import Monitor
 from downslope.solve._objective import Objective, Point
 from downslope.solve._result import Status, Verdict
+from downslope.solve._stop import ObjectiveChange, ParameterChange
 from downslope.solve._verdicts import Yardstick
 from downslope.solve._watch import Callback, Iterate, call_back
-from downslope.stop import ObjectiveChange, ParameterChange
 
 _MOST_RESCUES = 20
 

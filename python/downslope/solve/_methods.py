@@ -5,12 +5,12 @@ from collections.abc import Callable
 from typing import Any
 
 from downslope import _core
-from downslope._checks import Array, number
-from downslope.line_search import Armijo, _Search
+from downslope._engine.checks import Array, number
+from downslope._engine.settings import LearningRate
 from downslope.optimizers import Optimizer
-from downslope.optimizers._settings import LearningRate
 from downslope.solve._directions import Direction
 from downslope.solve._line import Line
+from downslope.solve._line_search import Armijo, _Search
 from downslope.solve._objective import Point
 
 

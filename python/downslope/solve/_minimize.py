@@ -8,20 +8,20 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from downslope import _core
-from downslope._checks import Array, choice, integer, number
-from downslope.line_search import _Search
-from downslope.optimizers._settings import LearningRate
-from downslope.sets import _Projects
+from downslope._engine.checks import Array, choice, integer, number
+from downslope._engine.sets import ConvexSet
+from downslope._engine.settings import LearningRate
 from downslope.solve import _anneal, _choice
 from downslope.solve._constraints import _Constraint, check_constraints
 from downslope.solve._domain import Domain
 from downslope.solve._lagrangian import Lagrangian, LagrangianPoint, solve_constrained
+from downslope.solve._line_search import _Search
 from downslope.solve._loop import Run, solve_unconstrained
 from downslope.solve._monitor import Monitor, Stop
 from downslope.solve._objective import Function, Objective, Point, flat_start
 from downslope.solve._result import INTERRUPTED, Result, Verdict
+from downslope.solve._stop import TimeLimit, _Tolerance
 from downslope.solve._watch import Callback, check_callback, progress_bar
-from downslope.stop import TimeLimit, _Tolerance
 
 _MAX_ITER, _HOPS = 20_000, 100
 
@@ -37,7 +37,7 @@ def minimize(
     *,
     lr: LearningRate | None = None,
     line_search: str | _Search | None = None,
-    project: _Projects | None = None,
+    project: ConvexSet | None = None,
     l1: float = 0.0,
     constraints: _Constraint | Sequence[_Constraint] = (),
     stop: Stop = None,

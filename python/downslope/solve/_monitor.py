@@ -8,12 +8,24 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from downslope import _core
-from downslope._checks import Array, packed, real_array, scalar
+from downslope._engine.checks import Array, packed, real_array, scalar
+from downslope._engine.pickling import Stored
 from downslope.solve._history import History
 from downslope.solve._result import Status, Verdict
-from downslope.stop import EarlyStopping, GradientNorm, ParameterChange, TimeLimit, _Rule
+from downslope.solve._stop import (
+    EarlyStopping,
+    GradientNorm,
+    OwnRule,
+    ParameterChange,
+    StoppingRule,
+    TimeLimit,
+    _Rule,
+)
 
-Stop: TypeAlias = _Rule | Iterable[_Rule] | None
+Stop: TypeAlias = _Rule | StoppingRule | Iterable[_Rule | StoppingRule] | None
+
+# The attributes that a pickle holds as they are, under their names without the underscore.
+_PROGRESS = ("row", "change", "previous_x", "best_x", "best_score", "best_fun", "since_best")
 
 
 def leaves(name: str, tree: Any) -> list[Array]:
@@ -28,19 +40,27 @@ def total_norm(arrays: Iterable[Array]) -> float:
     return math.hypot(*(_core.distance(packed(array, np.float64)) for array in arrays))
 
 
-def _checked_rules(stop: Stop) -> list[_Rule]:
-    rules = [] if stop is None else list(stop) if isinstance(stop, Iterable) else [stop]
-    if isinstance(stop, str) or not all(isinstance(rule, _Rule) for rule in rules):
+def _checked_rule(rule: Any) -> _Rule:
+    if isinstance(rule, _Rule):
+        return rule
+    if isinstance(rule, type) or not callable(getattr(rule, "check", None)):
         raise TypeError(
             f"stop must be a rule such as ds.stop.GradientNorm(1e-6), or a list of them, "
-            f"not {stop!r}"
+            f"not {rule!r}"
         )
+    return OwnRule(rule)
+
+
+def _checked_rules(stop: Stop) -> list[_Rule]:
+    many = isinstance(stop, Iterable) and not isinstance(stop, str)
+    given: Any = [] if stop is None else stop if many else [stop]
+    rules = list(map(_checked_rule, given))
     if sum(isinstance(rule, EarlyStopping) for rule in rules) > 1:
         raise ValueError("stop may hold one EarlyStopping, since only one best x can be restored")
     return rules
 
 
-class Monitor:
+class Monitor(Stored):
     """The stopping rules and the history, for a loop of your own.
 
         monitor = ds.Monitor([ds.stop.GradientNorm(1e-6), ds.stop.TimeLimit(60)])
@@ -101,6 +121,34 @@ class Monitor:
         if self._best_x is not None:
             for array, best in zip(leaves("x", x), self._best_x, strict=True):
                 array[...] = best
+
+    def _to_data(self) -> dict[str, Any]:
+        data = dict(vars(self))
+        progress = {name: data.pop(f"_{name}") for name in _PROGRESS}
+        for name in ("_rules", "_early", "_started", "_verdict", "_cause"):
+            del data[name]
+        return {
+            "rules": [rule.rule if isinstance(rule, OwnRule) else rule for rule in self._rules],
+            "verdict": self._verdict and tuple(self._verdict),
+            "elapsed": self._elapsed(),  # The clock itself means nothing in another process.
+            "progress": progress,
+            "attributes": data,
+        }
+
+    def _from_data(self, data: dict[str, Any], version: int) -> None:
+        if version == 1:
+            data = {
+                "rules": data.pop("_rules"),
+                "verdict": data.pop("_verdict"),
+                "elapsed": max(data["history"].get("time", ()), default=0.0),
+                "progress": {name: data.pop(f"_{name}") for name in _PROGRESS},
+                "attributes": {k: v for k, v in data.items() if k not in ("_started", "_cause")},
+            }
+        Monitor.__init__(self, data["rules"])
+        vars(self).update(data["attributes"])
+        vars(self).update({f"_{name}": value for name, value in data["progress"].items()})
+        self._verdict = data["verdict"] and Verdict(*data["verdict"])
+        self._started -= data["elapsed"]
 
     def _has(self, kind: type[_Rule]) -> bool:
         return any(isinstance(rule, kind) for rule in self._rules)

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from downslope import _core
-from downslope._checks import Array, real_array, scalar
+from downslope._engine.checks import Array, real_array, scalar
 from downslope.solve._differences import Differences
 from downslope.solve._domain import Domain
 

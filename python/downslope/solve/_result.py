@@ -4,7 +4,8 @@ import enum
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from downslope._checks import Array
+from downslope._engine.checks import Array
+from downslope._engine.pickling import Stored
 from downslope.solve._history import History
 
 
@@ -55,8 +56,13 @@ INTERRUPTED = Verdict(Status.INTERRUPTED, "Interrupted. Continue from x to go on
 
 
 @dataclass(frozen=True)
-class KKT:
-    """The residuals of the optimality conditions. Each is a largest magnitude."""
+class KKT(Stored):
+    """The residuals of the optimality conditions. Each is a largest magnitude.
+
+    >>> result = ds.minimize(np.square, 0.0, constraints=ds.Equality(lambda x: x - 1))
+    >>> result.kkt.feasibility < 1e-8
+    True
+    """
 
     stationarity: float
     """Of the gradient of the Lagrangian, projected where there is a set."""
@@ -71,7 +77,7 @@ class KKT:
 
 
 @dataclass
-class Result:
+class Result(Stored):
     """What `minimize` and `train` return. As in SciPy, `result["x"]` is `result.x`."""
 
     x: Any

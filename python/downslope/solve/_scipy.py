@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from downslope._checks import Array, choice
+from downslope._engine.checks import Array, choice
 from downslope.sets import Box
 from downslope.solve._choice import METHODS
 from downslope.solve._constraints import Equality, Inequality, _Constraint
 from downslope.solve._minimize import minimize
 from downslope.solve._objective import Function
 from downslope.solve._result import Status
+from downslope.solve._stop import GradientNorm
 from downslope.solve._watch import Callback
-from downslope.stop import GradientNorm
 
 _KEYWORDS = ("lr", "line_search", "project", "l1", "stop", "max_iter", "progress")
 

@@ -1,18 +1,20 @@
 """The shuffled minibatch loop."""
 
+import contextlib
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
 import numpy as np
 
-from downslope._checks import Array, integer, scalar
+from downslope._engine.checks import Array, integer, scalar
 from downslope.optimizers import Optimizer, Rows
 from downslope.solve._monitor import Monitor, Stop, leaves, total_norm
 from downslope.solve._result import INTERRUPTED, Result, Status, Verdict
+from downslope.solve._stop import GradientNorm, ParameterChange, TimeLimit
 from downslope.solve._watch import Callback, Iterate, call_back, check_callback, progress_bar
-from downslope.stop import GradientNorm, ParameterChange, TimeLimit
 
+_T = TypeVar("_T")
 BatchFunction = Callable[[Array], tuple[float, Any]]
 
 _DIVERGED = Verdict(
@@ -31,12 +33,24 @@ def loss_and_gradients(batch_fn: BatchFunction, indices: Array) -> tuple[float, 
 
 
 class _Alone:
-    """What `DataParallel` does across ranks, for one process."""
+    """What `DataParallel` does across ranks, for one process.
+
+    There, a rank whose own work fails must still meet the others in their next collective. So
+    `_attempt` keeps the error and returns the fallback, and that collective raises on all ranks.
+    """
+
+    _least_samples = 1
+
+    def _training(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def _attempt(self, fallback: _T, work: Callable[..., _T], *args: Any) -> _T:
+        return work(*args)
 
     def _exchange(self, loss: float, samples: float, grads: Any) -> tuple[float, float, Any]:
         return loss, samples, grads
 
-    def _most(self, count: int) -> int:
+    def _most(self, count: int, same: Mapping[str, Any]) -> int:
         return count
 
     def _agree(self, verdict: Verdict | None) -> Verdict | None:
@@ -54,7 +68,7 @@ class _Epochs:
         self._sums: list[Array] = []
         if monitor._has(GradientNorm):
             settings = [parameter.settings for parameter in opt._parameters]
-            if any(s.project or s.group.l1 or s.rule.decoupled_decay for s in settings):
+            if any(s.project or s.group.l1 or s.kernel.decoupled_decay for s in settings):
                 raise ValueError(
                     "with project, l1 or AdamW the gradient does not vanish at the optimum; "
                     "stop with ParameterChange or ObjectiveChange"
@@ -65,13 +79,17 @@ class _Epochs:
         self, order: Array, size: int, batches: int, advance: Callable[..., None]
     ) -> dict[str, float] | Verdict:
         """One epoch. Returns its row of the history, unless it has to end early."""
-        total, count = 0.0, 0.0
+        total, count, team = 0.0, 0.0, self._team
         for batch in range(batches):
             indices = order[batch * size : (batch + 1) * size]
-            loss, grads = loss_and_gradients(self._batch_fn, indices) if len(indices) else (0, None)
-            loss, samples, grads = self._team._exchange(loss, len(indices), grads)
+            loss, grads = 0.0, None
+            if len(indices):
+                loss, grads = team._attempt(
+                    (0.0, None), loss_and_gradients, self._batch_fn, indices
+                )
+            loss, samples, grads = team._exchange(loss, len(indices), grads)
             self.calls += 1
-            if not self._step(loss, grads):
+            if not team._attempt(math.isfinite(loss), self._step, loss, grads):
                 if self._skips:
                     continue
                 return _NON_FINITE if self.calls == 1 else _DIVERGED
@@ -81,7 +99,7 @@ class _Epochs:
                 self._add(grads, samples)
             advance(loss=total / count)
             timed = batch + 1 < batches and self._monitor._has(TimeLimit)
-            if timed and (late := self._team._agree(self._monitor._out_of_time())):
+            if timed and (late := team._agree(self._monitor._out_of_time())):
                 return late
         row = {"fun": total / count if count else math.nan, "nfev": self.calls}
         if self._sums:
@@ -136,32 +154,41 @@ def train(
     team: Any = opt if hasattr(opt, "_exchange") else _Alone()
     if not isinstance(opt := getattr(team, "_opt", opt), Optimizer):
         raise TypeError(f"opt must be an optimizer such as ds.Adam(params), not {opt!r}")
-    if not callable(batch_fn):
-        raise TypeError(f"batch_fn must be a function, not {batch_fn!r}")
-    n_samples = integer("n_samples", n_samples, at_least=1)
-    batch_size, epochs = integer("batch_size", batch_size, at_least=1), integer("epochs", epochs)
-    callback, rng, monitor = check_callback(callback), np.random.default_rng(seed), Monitor(stop)
-    loop, params = _Epochs(opt, team, batch_fn, monitor), opt.params
-    if monitor._has(ParameterChange):
-        monitor._measure_step(params, {})
+    params, nit, loss, verdict = opt.params, 0, math.nan, None
 
-    nit, loss, verdict = 0, math.nan, None
-    batches = team._most(-(-n_samples // batch_size))
-    with progress_bar(progress, epochs * batches, "batch") as advance:
+    def prepare() -> tuple[int, dict[str, Any], Any]:
+        if not callable(batch_fn):
+            raise TypeError(f"batch_fn must be a function, not {batch_fn!r}")
+        rows = integer("n_samples", n_samples, at_least=team._least_samples)
+        size, monitor = integer("batch_size", batch_size, at_least=1), Monitor(stop)
+        check_callback(callback)
+        if monitor._has(ParameterChange):
+            monitor._measure_step(params, {})
+        same = {"epochs": integer("epochs", epochs), "use of TimeLimit": monitor._has(TimeLimit)}
+        loop = _Epochs(opt, team, batch_fn, monitor)
+        return -(-rows // size), same, (rows, size, np.random.default_rng(seed), monitor, loop)
+
+    own_batches, same, prepared = team._attempt((0, {}, None), prepare)
+    if (batches := team._most(own_batches, same)) == 0:
+        raise ValueError("n_samples is 0 on every rank")
+    (n_samples, batch_size, rng, monitor, loop), epochs = prepared, same["epochs"]
+
+    def judge(row: dict[str, float]) -> Verdict | None:
+        if monitor._has(ParameterChange):
+            monitor._measure_step(params, row)
+        verdict = monitor._record(row, params)
+        iterate = Iterate(params, loss, nit, loop.calls, row.get("grad_norm"))
+        return (call_back(callback, iterate) if callback else None) or verdict
+
+    with progress_bar(progress, epochs * batches, "batch") as advance, team._training():
         try:
             while nit < epochs and verdict is None:
                 row = loop.run(rng.permutation(n_samples), batch_size, batches, advance)
                 if isinstance(row, Verdict):
-                    verdict = row
+                    verdict = team._agree(row)
                     break
                 nit, loss = nit + 1, row["fun"]
-                if monitor._has(ParameterChange):
-                    monitor._measure_step(params, row)
-                verdict = monitor._record(row, params)
-                if callback:
-                    iterate = Iterate(params, loss, nit, loop.calls, row.get("grad_norm"))
-                    verdict = call_back(callback, iterate) or verdict
-                verdict = team._agree(verdict)
+                verdict = team._agree(team._attempt(None, judge, row))
         except KeyboardInterrupt:
             verdict = INTERRUPTED
 
@@ -176,6 +203,5 @@ def train(
     if verdict is None and monitor._has_goal():
         verdict = Verdict(Status.MAX_ITER, f"No rule was met in {epochs} epochs. Train for longer.")
     verdict = verdict or Verdict(Status.COMPLETED, f"All {epochs} epochs ran.")
-    return Result(
-        params, loss, None, nit, loop.calls, loop.calls, verdict.success, *verdict, monitor.history
-    )
+    outcome = verdict.success, verdict.status, verdict.message
+    return Result(params, loss, None, nit, loop.calls, loop.calls, *outcome, monitor.history)

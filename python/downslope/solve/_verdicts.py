@@ -3,9 +3,9 @@
 import numpy as np
 
 from downslope import _core
-from downslope._checks import Array
-from downslope.line_search import Wolfe
+from downslope._engine.checks import Array
 from downslope.solve._directions import Newton
+from downslope.solve._line_search import Wolfe
 from downslope.solve._methods import Descent, Method
 from downslope.solve._objective import Point
 from downslope.solve._result import Status, Verdict

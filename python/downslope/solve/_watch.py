@@ -7,13 +7,21 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from downslope._checks import flag
+from downslope._engine.checks import flag
+from downslope._engine.pickling import Stored
 from downslope.solve._result import Status, Verdict
 
 
 @dataclass(frozen=True)
-class Iterate:
-    """What a callback is given after each iteration, or each epoch of `train`."""
+class Iterate(Stored):
+    """What a callback is given after each iteration, or each epoch of `train`.
+
+    x, fun, grad_norm: The point, its value, and its gradient's norm if that was measured.
+    nit, nfev: The iterations and the calls of the objective so far.
+
+    >>> ds.minimize(np.cosh, 3.0, callback=lambda iterate: iterate.nit == 2).nit
+    2
+    """
 
     x: Any
     fun: float

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
-from downslope._checks import Array, real_array
+from downslope._engine.checks import Array, real_array
 
 
 def _tensor(name: str, array: ArrayLike, dtype: torch.dtype) -> torch.Tensor:

@@ -1,172 +1,213 @@
-"""What the five classes share: the step, the state in both directions, and averaging."""
+"""What all the classes share: the step, the state in both directions, and averaging."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Set
-from typing import Any
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
 
 import torch
 
-from downslope.optimizers._base import StepInfo
-from downslope.optimizers._settings import Rule
-from downslope.torch import _sharding
-from downslope.torch._binding import DEFAULTS, Binding, BoundGroup
+from downslope._engine import pickling
+from downslope._engine.atomic import fork_safe_lock, run_to_the_end
+from downslope._engine.checks import number
+from downslope._engine.plan import StepInfo, step_info
+from downslope._engine.rules import Rule
+from downslope.torch import _saving, _sharding
+from downslope.torch._binding import Binding
+from downslope.torch._groups import AVERAGE_STEP, DEFAULTS, BoundGroup
 from downslope.torch._tensors import check_tensor
 
-_OBJECTS = ("project", "average")  # Kept out of state_dict, so that weights_only=True loads it.
-_NOT_SHARED = ("overrides", "lr_in_velocity")
+
+@dataclass
+class _Internals:
+    """All that an optimizer holds besides PyTorch's attributes.
+
+    Lightning and Fabric wrap an optimizer in a subclass of its class, which forwards only the
+    attributes that it lacks, and only for reading. So none of this may be a class attribute, and
+    the wrapper and the optimizer must share one object.
+    """
+
+    zero_group: Any = None
+    binding: Binding | None = None
+    swapped: bool = False
+    lock: Any = field(default_factory=fork_safe_lock)
 
 
 class Optimizer(torch.optim.Optimizer):
-    _binding: Binding | None = None
-    _stepped: Set[torch.Tensor] = frozenset()
-    _steps = 0
-    _swapped = False
-    _zero_group: Any = None
+    _rule: ClassVar[Rule]
+    _marks: ClassVar[tuple[str, ...]]  # Keys of a group that every state dict of this class has.
 
-    def __init__(self, arguments: dict[str, Any]) -> None:
-        """`arguments` are a subclass's own, as `locals()` gives them."""
-        shared = arguments["shared"]
-        for keyword in shared.keys() - (DEFAULTS.keys() - _NOT_SHARED):
+    def __init__(self, params: Any, own: dict[str, Any], shared: dict[str, Any]) -> None:
+        for keyword in shared.keys() - DEFAULTS.keys() - {"eps_inside_sqrt"}:
             raise TypeError(f"{type(self).__name__} has no keyword {keyword!r}")
-        left_out = ("self", "params", "shared", "__class__")
-        defaults = {name: value for name, value in arguments.items() if name not in left_out}
-        self._zero_group = _sharding.enclosing_zero_group()
-        BoundGroup(defaults | shared, self._rule)
-        super().__init__(arguments["params"], defaults | shared)
+        self._internals = _Internals(_sharding.enclosing_zero_group())
+        number("lr", own["lr"].item() if torch.is_tensor(own["lr"]) else own["lr"], at_least=0)
+        BoundGroup(own | shared, self._choose_rule, strict=True)
+        super().__init__(params, own | shared)
 
-    @staticmethod
-    def _rule(keywords: Mapping[str, Any]) -> Rule:
-        raise NotImplementedError
+    @classmethod
+    def _choose_rule(cls, keywords: Mapping[str, Any]) -> Rule:
+        return cls._rule
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
         try:
-            BoundGroup(param_group, self._rule)
+            BoundGroup(param_group, self._choose_rule)
             for index, param in enumerate(param_group["params"]):
                 if param.requires_grad and not param.is_meta:
                     check_tensor(f"parameter {index} of group {len(self.param_groups) - 1}", param)
         except (TypeError, ValueError):
             self.param_groups.pop()
             raise
+        if param_group.get("average") is not None:
+            param_group.setdefault(AVERAGE_STEP, 0)
 
     @torch._compile._disable_dynamo
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Take one step on every parameter that has a gradient."""
-        if self._swapped:
-            raise RuntimeError("cannot step inside use_averaged(): the parameters hold the average")
-        loss = None
+        internals, loss = self._internals, None
+        self._refuse_while_swapped("step")
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        binding = self._binding
-        if binding is None or not binding.is_current(self):
-            binding = self._bind()
-        before = binding.plan.steps
-        try:
-            binding.step()
-        finally:
-            self._steps += binding.plan.steps - before
+        with internals.lock:
+            binding = self._current_binding()
+            binding.step(self._steps() if binding.averages else 0)
         return loss
 
-    @torch.no_grad()
-    def _bind(self, *, copy_state: bool = False) -> Binding:
-        self._binding = binding = Binding(self, copy_state=copy_state)
-        binding.is_current(self)
+    def _current_binding(self, *, copy_state: bool = False) -> Binding:
+        internals = self._internals
+        binding, internals.binding = internals.binding, None  # In case what follows fails half-way.
+        if binding is None or not binding.follows(self.param_groups):
+            binding = Binding(self.param_groups, self._choose_rule, internals.zero_group, binding)
+        binding.update(self.state, copy_state=copy_state)
+        internals.binding = binding
         return binding
+
+    def _share_memory(self) -> None:
+        with self._internals.lock:
+            params = [param for group in self.param_groups for param in group["params"]]
+            trained = [index for index, param in enumerate(params) if param.requires_grad]
+            binding, self._internals.binding = self._current_binding(), None
+            binding.bind(trained, self.state, all_=True)
+            for tensor in binding.tensors():
+                for entry in tensor.entries.values():
+                    entry.share_memory_()
+
+    def _steps(self) -> int:
+        """The steps taken so far. Where no group has the count, the busiest parameter's serves."""
+        counted = max(group.get(AVERAGE_STEP) or 0 for group in self.param_groups)
+        return int(counted) or self._most_steps_of_a_parameter()
+
+    def _most_steps_of_a_parameter(self) -> int:
+        counts = (float(entries.get("step", 0)) for entries in _saving.entries_of(self))
+        return int(max(counts, default=0))
+
+    def _refuse_while_swapped(self, action: str) -> None:
+        if self._internals.swapped:
+            raise RuntimeError(
+                f"cannot {action} inside use_averaged(): the parameters hold the average"
+            )
 
     @property
     def last_step(self) -> StepInfo:
         """The `grad_norm`, `step_norm` and `skipped` of the last step."""
-        if self._binding is None:
-            return StepInfo(None, None, False)
-        plan = self._binding.plan
-        return StepInfo(plan.gradient_norm, plan.step_norm, plan.skipped)
+        binding = self._internals.binding
+        return StepInfo(None, None, False) if binding is None else step_info(binding.plan)
 
     def _averages(self) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        steps = self._steps()
         for group in self.param_groups:
             average = group.get("average")
-            begun = average is not None and self._steps >= average._first_step()
+            begun = average is not None and steps >= average._first_step()
             for param in group["params"]:
                 yield param, self.state.get(param, {}).get("average", param) if begun else param
 
     @property
     def averaged(self) -> list[torch.Tensor]:
         """A copy of each parameter's average, in the order of the groups."""
-        return [mean.detach().to(param.dtype, copy=True) for param, mean in self._averages()]
+        with self._internals.lock:
+            return [mean.detach().to(param.dtype, copy=True) for param, mean in self._averages()]
 
     @contextlib.contextmanager
     def use_averaged(self) -> Iterator[None]:
         """Put the averaged weights into the parameters for the length of a `with` block."""
-        with contextlib.ExitStack() as restore:
-            restore.callback(setattr, self, "_swapped", self._swapped)
-            self._swapped = True
-            for param, mean in self._averages():
-                if mean is not param:
-                    restore.callback(param.detach().copy_, param.detach().clone())
+        internals = self._internals
+        pairs = [(param, mean) for param, mean in self._averages() if mean is not param]
+        reshard = _sharding.resharder([param for param, _ in pairs])
+        undo: list[Any] = [functools.partial(setattr, internals, "swapped", internals.swapped)]
+        try:
+            with internals.lock:
+                internals.swapped = True
+                reshard()
+                for param, mean in pairs:
+                    undo.append(functools.partial(param.detach().copy_, param.detach().clone()))
                     param.detach().copy_(mean)
             yield
+        finally:
+            with internals.lock:
+                run_to_the_end([reshard, *undo[::-1]])
 
     def state_dict(self) -> dict[str, Any]:
         """As torch.optim's. It leaves out `project` and `average`, which the constructor gives."""
-        with self.register_state_dict_post_hook(_as_pytorch_keeps_it, prepend=True):
+        with self.register_state_dict_post_hook(lambda _, s: _saving.export(s), prepend=True):
             return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Copy in this class's state, or its namesake's in torch.optim, after checking it."""
-        before = dict(vars(self))
-        given: dict[str, Any] = {}
+        internals = self._internals
+        before = self.state, self.param_groups, internals.binding
+        given: dict[Any, Any] = {}
+
+        def withhold_state(_: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+            # PyTorch would copy it, and round it to each parameter's dtype.
+            keys = [key for group in saved["param_groups"] for key in group["params"]]
+            others = dict(saved["state"])
+            given.update({index: others.pop(key, None) for index, key in enumerate(keys)})
+            return {**saved, "state": others}
 
         def finish(_: torch.optim.Optimizer) -> None:
-            for old, new in zip(before["param_groups"], self.param_groups, strict=True):
-                self._check_saved_group(old, new)
-            # PyTorch has cast the state to each parameter's dtype, which may have rounded it.
-            saved = (key for group in given["param_groups"] for key in group["params"])
+            for old, new in zip(before[1], self.param_groups, strict=True):
+                if not all(name in new for name in self._marks):
+                    raise ValueError(f"the state was not saved by a {type(self).__name__}")
+                _saving.complete_group(old, new, self.defaults)
             params = (param for group in self.param_groups for param in group["params"])
-            for key, param in zip(saved, params, strict=True):
-                if entries := given["state"].get(key):
-                    self.state[param] = dict(entries)
+            self.state.update({p: dict(given[k]) for k, p in enumerate(params) if given[k]})
             self._check_saved_state()
-            self._bind(copy_state=True)
+            for group in self.param_groups:
+                if AVERAGE_STEP in group:  # A partial load leaves the count of a new optimizer.
+                    least = self._most_steps_of_a_parameter()
+                    group[AVERAGE_STEP] = max(group[AVERAGE_STEP], least)
+            internals.binding = None
+            self._current_binding(copy_state=True)
 
         with (
-            self.register_load_state_dict_pre_hook(lambda _, state: given.update(state)),
+            internals.lock,
+            self.register_load_state_dict_pre_hook(withhold_state),
             self.register_load_state_dict_post_hook(finish, prepend=True),
         ):
             try:
                 super().load_state_dict(state_dict)
             except BaseException:
-                vars(self).update(before)
+                self.state, self.param_groups, internals.binding = before
                 raise
-
-    def _check_saved_group(self, old: dict[str, Any], new: dict[str, Any]) -> None:
-        for name in ("betas", "alpha", "lr_decay", "dampening"):
-            if (name in self.defaults) != (name in new):
-                raise ValueError(f"the state was not saved by a {type(self).__name__}")
-        for name in old.keys() & (DEFAULTS.keys() | self.defaults.keys()):
-            new.setdefault(name, old[name])
 
     def _check_saved_state(self) -> None:
         for group in self.param_groups:
-            needed = self._rule({**DEFAULTS, **group}).states.keys() - {"momentum_buffer"}
+            states = self._choose_rule(group).kernel(group, strict=False).states
+            needed = {state.name for state in states} - {"momentum_buffer"}
             for param in group["params"]:
-                if (entries := self.state.get(param)) and (missing := needed - entries.keys()):
+                entries = self.state.get(param, {})
+                has_ours = not entries.keys().isdisjoint({"step", *needed})
+                if has_ours and (missing := needed - entries.keys()):
                     raise ValueError(f"the saved state lacks {', '.join(sorted(missing))}")
 
+    def __getstate__(self) -> dict[str, Any]:
+        return pickling.wrap(super().__getstate__())
+
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self._binding, self._stepped = None, frozenset()
-        counts = (entries.get("step", 0) for entries in self.state.values())
-        self._steps = int(max(map(float, counts), default=0))
-
-
-def _as_pytorch_keeps_it(_: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
-    for group in saved["param_groups"]:
-        for name in _OBJECTS:
-            group.pop(name, None)
-    saved["state"] = {key: dict(entries) for key, entries in saved["state"].items()}
-    for entries in saved["state"].values():
-        if "step" in entries:
-            steps = float(entries["step"])
-            entries["step"] = torch.tensor(
-                steps, dtype=torch.float32 if steps < 2**24 else torch.float64
-            )
+        """For pickles, and for `load_state_dict`. Both hold PyTorch's own attributes."""
+        super().__setstate__(pickling.unwrap(state)[1])
+        if not hasattr(self, "_internals"):
+            self._internals = _Internals()

@@ -1,174 +1,183 @@
-"""An optimizer's tensors, bound to a plan, and the checks that they are still the same."""
+"""An optimizer's tensors, bound to a plan, and bound again singly as the program changes them."""
 
 import functools
 import itertools
-import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 
 from downslope import _core
-from downslope._checks import number
-from downslope.optimizers._base import make_plan, nonfinite_error
-from downslope.optimizers._settings import (
-    PER_ARRAY_DEFAULTS,
-    WHOLE_STEP_DEFAULTS,
-    Rule,
-    Settings,
-    whole_step_options,
-)
+from downslope._engine.atomic import run_to_the_end
+from downslope._engine.gradients import convert
+from downslope._engine.parameter import allocate_state
+from downslope._engine.plan import nonfinite_error
+from downslope._engine.settings import whole_step_options
 from downslope.torch import _sharding
+from downslope.torch._groups import AVERAGE_STEP, WHOLE_STEP, BoundGroup, ChooseRule
 from downslope.torch._tensors import BoundTensor
 
-DEFAULTS: Mapping[str, Any] = {
-    **PER_ARRAY_DEFAULTS,
-    **WHOLE_STEP_DEFAULTS,
-    "on_nonfinite": "propagate",
-    "eps_inside_sqrt": False,
-    "lr_in_velocity": False,
-}
-_WHOLE_STEP = ("clip_norm", "track", "on_nonfinite")
-_flatten, _grad_of = itertools.chain.from_iterable, operator.attrgetter("grad")
-
-
-class BoundGroup:
-    """Follows a parameter group, whose numbers schedulers may change between steps."""
-
-    def __init__(self, group: dict[str, Any], choose_rule: Callable[[Mapping[str, Any]], Rule]):
-        self._choose_rule, self.keywords = choose_rule, {**DEFAULTS, **group}
-        if self.keywords.get("differentiable"):
-            raise ValueError("differentiable=True is not supported: the step runs outside autograd")
-        number("lr", _item(group["lr"]), at_least=0)
-        self.settings = Settings(choose_rule(self.keywords), self.keywords)
-        self._fixed = self._structure(self.keywords, self.settings.rule)
-        self._seen: list[Any] = []
-
-    @staticmethod
-    def _structure(keywords: Mapping[str, Any], rule: Rule) -> list[Any]:
-        names = ("project", "average", "state_dtype", "differentiable", *_WHOLE_STEP)
-        return [rule.kernel, rule.decoupled_decay, *(keywords.get(name) for name in names)]
-
-    def follow(self, group: dict[str, Any], steps: int) -> bool:
-        """Take the group's numbers. False if it has changed in a way that needs a new plan."""
-        values = [(key, value) for key, value in group.items() if key not in ("lr", "params")]
-        if values != self._seen:
-            keywords = {**DEFAULTS, **group}
-            if self._structure(keywords, rule := self._choose_rule(keywords)) != self._fixed:
-                return False
-            self.settings.retune(rule, keywords)
-            numbers = [*group.get("betas", ()), *(value for _, value in values)]
-            mutable = isinstance(group.get("betas"), list) or any(map(torch.is_tensor, numbers))
-            self._seen = [] if mutable else values
-        self.settings.begin_step(steps, number("lr", _item(group["lr"]), at_least=0))
-        return True
-
-
-def _item(value: Any) -> Any:
-    return value.item() if isinstance(value, torch.Tensor) else value
+State = dict[Any, Any]
 
 
 class Binding:
-    """Holds the parameters that have a gradient or state. Building one changes no value."""
+    """One list of groups and parameters. Those that have a gradient or state are bound.
 
-    def __init__(self, optimizer: Any, *, copy_state: bool = False) -> None:
-        groups, state = optimizer.param_groups, optimizer.state
-        self._groups = [BoundGroup(group, optimizer._rule) for group in groups]
-        self._params = list(_flatten(group["params"] for group in groups))
-        self.tensors: list[BoundTensor] = []
-        self._waiting, seeds, keywords = [], [], []
-        seed = itertools.count()
-        for group, bound in zip(groups, self._groups, strict=True):
-            for k, param in enumerate(group["params"]):
-                index = next(seed)
-                if param.grad is None and not state.get(param) and param not in optimizer._stepped:
-                    self._waiting.append(param)
-                    continue
-                name = f"parameter {group['param_names'][k] if 'param_names' in group else index!r}"
-                self.tensors.append(BoundTensor(name, param, bound.settings))
-                self.tensors[-1].adopt_state(state.get(param, {}), copy=copy_state)
-                seeds.append(index)
-                keywords.append(bound.keywords)
+    Binding changes no value. It holds no reference to the optimizer, which is so freed at once.
+    """
 
-        whole = self._groups[0].keywords
-        for name in _WHOLE_STEP:
-            if any(bound.keywords[name] != whole[name] for bound in self._groups):
+    def __init__(
+        self,
+        param_groups: list[dict[str, Any]],
+        choose_rule: ChooseRule,
+        zero_group: Any,
+        earlier: "Binding | None" = None,
+    ) -> None:
+        """What `earlier` has bound carries over, if the parameter and its settings are the same."""
+        kept = {id(bound.group): bound for bound in earlier.groups} if earlier else {}
+        self.groups: list[BoundGroup] = [
+            bound
+            if (bound := kept.get(id(group))) and bound.follow()
+            else BoundGroup(group, choose_rule)
+            for group in param_groups
+        ]
+        self._sizes = [len(group["params"]) for group in param_groups]
+        self._params = [param for group in param_groups for param in group["params"]]
+        self._places = [
+            (bound, k) for bound in self.groups for k in range(len(bound.group["params"]))
+        ]
+        self._tensors: list[BoundTensor | None] = [None] * len(self._params)
+        self._slots: list[_core.Slot | None] = [None] * len(self._params)
+        self._staged: dict[int, BoundTensor] = {}
+        self.averages = [bound.group for bound in self.groups if bound.settings.average]
+        self._names = {s.name for bound in self.groups for s in bound.settings.kernel.states}
+        self._names |= {"step", "average"} if self.averages else {"step"}
+        self._watch = _core.Watch(self._params, tuple(self._names))
+        self.plan = self._make_plan(zero_group)
+        self._earlier = earlier
+
+    def _make_plan(self, zero_group: Any) -> _core.Plan:
+        whole = self.groups[0].keywords
+        for name in WHOLE_STEP:
+            if any(bound.keywords[name] != whole[name] for bound in self.groups):
                 raise ValueError(
                     f"{name} applies to the whole step, so all groups must agree on it"
                 )
         mode, limit, track = whole_step_options(whole)
-        reduce = None
-        if track or limit < float("inf") or mode.name == "SKIP":
-            reduce = _sharding.norm_reducer(self._params, optimizer._zero_group)
-        self._parameters = [tensor.parameter for tensor in self.tensors]
-        self.plan = make_plan(
-            self._parameters, whole, seeds, reduce, functools.partial(_read, self.tensors)
-        )
-        self.plan.borrows_openmp = True
+        needs_norm = track or limit < float("inf") or mode.name == "SKIP"
+        reduce = _sharding.norm_reducer(self._params, zero_group) if needs_norm else None
+        read = functools.partial(_read, self._tensors)
+        plan = _core.Plan(len(self._params), read, mode, limit, track, reduce)
+        plan.borrows_openmp = True
+        return plan
 
-        for tensor, own in zip(self.tensors, keywords, strict=True):
-            if views := tensor.publish_state(state.get(tensor.param, {}), own):
-                state[tensor.param].update(views)
-        self._active = [tensor.param for tensor in self.tensors]
-        optimizer._stepped = set(self._active)
-        self._staged = [tensor for tensor in self.tensors if tensor.staged]
-        self._indirect = [k for k, tensor in enumerate(self.tensors) if not tensor.is_plain]
-        self._sharded = any(map(_sharding.is_dtensor, self._active))
-        self._entries = self._state_entries(state)
-        arrays = [
-            entry
-            for entry in self._entries
-            if getattr(entry, "ndim", 0) and entry.layout == torch.strided
-        ]
-        self._watched = self._active + arrays
-        self._places = self._current_places()
+    def follows(self, param_groups: list[dict[str, Any]]) -> bool:
+        """Whether the groups are still those that it was built for. Also takes their numbers."""
+        if not self._watch.lists_same(param_groups, self._sizes):
+            return False
+        for bound, group in zip(self.groups, param_groups, strict=True):
+            if bound.group is not group or not bound.follow():
+                return False
+        return True
 
-    @staticmethod
-    def _state_entries(state: Any) -> list[Any]:
-        return list(_flatten(map(dict.values, state.values())))
+    def update(self, state: State, *, copy_state: bool = False) -> None:
+        """Bind what has changed. If this raises, the binding must be dropped."""
+        if self._earlier is not None:
+            self._carry_over(self._earlier, state)
+            self._earlier = None
+        if (changes := self._watch.changes(state)) is None:
+            return
+        moved, changed = changes
+        for index in moved:
+            if (tensor := self._tensors[index]) is not None:
+                self.plan.move_weights(index, tensor.follow_move())
+                self._watch.record(index, state.get(tensor.param), True)
+        if changed:
+            self.bind(changed, state, copy_state=copy_state)
 
-    def _current_places(self) -> bytes:
-        watched = self._watched
-        return _core.fingerprint(list(map(_sharding.local, watched)) if self._sharded else watched)
+    def _carry_over(self, earlier: "Binding", state: State) -> None:
+        stale = set(itertools.chain(*earlier._watch.changes(state) or ()))
+        for index, (tensor, (bound, _)) in enumerate(
+            zip(earlier._tensors, self._places, strict=False)
+        ):
+            same = tensor and tensor.param is self._params[index] and index not in stale
+            if tensor and same and tensor.parameter.settings is bound.settings:
+                self._set(index, tensor, earlier._slots[index])
+                self._watch.record(index, state.get(tensor.param), True)
 
-    def is_current(self, optimizer: Any) -> bool:
-        """Whether no tensor has been added, replaced or moved. Also takes the groups' numbers."""
-        groups = optimizer.param_groups
-        return (
-            _same(list(_flatten(group["params"] for group in groups)), self._params)
-            and _same(self._state_entries(optimizer.state), self._entries)
-            and self._current_places() == self._places
-            and all(param.grad is None for param in self._waiting)
-            and len(groups) == len(self._groups)
-            and all(
-                b.follow(g, optimizer._steps) for b, g in zip(self._groups, groups, strict=True)
-            )
-        )
+    @torch.no_grad()
+    def bind(
+        self, indices: Iterable[int], state: State, *, copy_state: bool = False, all_: bool = False
+    ) -> None:
+        """Bind these parameters afresh: those that have a gradient or state, unless `all_`."""
+        indices, fresh = list(indices), []
+        for index in indices:
+            param, (bound, k) = self._params[index], self._places[index]
+            entries = state.get(param) or {}
+            self._set(index, None, None)
+            if all_ or param.grad is not None or self._has_state(entries):
+                key = bound.group["param_names"][k] if "param_names" in bound.group else index
+                tensor = BoundTensor(f"parameter {key!r}", param, bound.settings)
+                tensor.adopt_state(entries, copy=copy_state)
+                fresh.append((index, tensor, entries))
+        allocate_state([tensor.parameter for _, tensor, _ in fresh])
+        for index, tensor, entries in fresh:
+            tensor.fill_state(entries)
+            self._set(index, tensor, tensor.slot(index, entries, copy=copy_state))
+        self.plan.check_disjoint()
 
-    def step(self) -> None:
-        arrays = grads = list(map(_grad_of, self._active))
-        if self._indirect:
-            arrays = grads.copy()
-            for k in self._indirect:
-                arrays[k] = None if grads[k] is None else self.tensors[k].gradient(grads[k])
-        for tensor in self._staged:
-            tensor.weights.copy_(tensor.own)
+        for _, tensor, _ in fresh:  # Nothing of the caller's has changed until here.
+            if tensor.entries:
+                state[tensor.param].update(tensor.entries)
+        for index in indices:
+            entries = state.get(self._params[index])
+            self._watch.record(index, entries, self._tensors[index] is not None)
+
+    def _has_state(self, entries: Mapping[str, Any]) -> bool:
+        return any(entries.get(name) is not None for name in self._names)
+
+    def _set(self, index: int, tensor: BoundTensor | None, slot: _core.Slot | None) -> None:
+        self.plan.bind(index, slot)
+        self._tensors[index], self._slots[index] = tensor, slot
+        self._staged.pop(index, None)
+        if tensor is not None and tensor.staged:
+            self._staged[index] = tensor
+
+    def tensors(self) -> Iterator[BoundTensor]:
+        return filter(None, self._tensors)
+
+    def step(self, steps: int) -> None:
+        """Take the step that follows `steps` others."""
+        plan, (gradients, stepping) = self.plan, self._watch.gradients()
+        for bound in self.groups:
+            bound.begin_step(steps)
+        for tensor in self._staged.values():
+            tensor.staging.copy_(tensor.own)
+        plan.steps = steps
         try:
-            finite = self.plan.step(arrays)
+            finite = plan.step(gradients)
         finally:
-            for tensor in self._staged:
-                tensor.own.copy_(tensor.weights)
-        if not self.plan.skipped:
-            # So that backward through a graph that saved the old weights fails, as it must.
-            moved = [p for p, grad in zip(self._active, grads, strict=True) if grad is not None]
-            torch.autograd.graph.increment_version(moved)
+            if plan.steps != steps:
+                self._finish_step(stepping)
         if not finite:
-            raise nonfinite_error(self.plan, self._parameters)
+            raise nonfinite_error(plan, lambda index: _bound(self._tensors, index).parameter.name)
+
+    def _finish_step(self, stepped: list[torch.Tensor]) -> None:
+        if self._staged:
+            staged = self._staged.values()
+            run_to_the_end([functools.partial(t.own.copy_, t.staging) for t in staged])
+        # So that backward through a graph that saved the old weights fails, as it must.
+        torch.autograd.graph.increment_version(stepped)
+        for group in self.averages:
+            group[AVERAGE_STEP] = self.plan.steps
 
 
-def _read(tensors: list[BoundTensor], index: int, gradient: Any) -> object:
-    return tensors[index].gradient(gradient) if isinstance(gradient, torch.Tensor) else gradient
+def _bound(tensors: list[BoundTensor | None], index: int) -> BoundTensor:
+    tensor = tensors[index]
+    assert tensor is not None
+    return tensor
 
 
-def _same(these: list[Any], those: list[Any]) -> bool:
-    return len(these) == len(those) and all(map(operator.is_, these, those))
+def _read(tensors: list[BoundTensor | None], index: int, gradient: torch.Tensor) -> Any:
+    tensor = _bound(tensors, index)
+    return convert(tensor.parameter, tensor.gradient(gradient))

@@ -12,9 +12,12 @@ from typing import Any
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from downslope import optimizers
-from downslope.optimizers._settings import Rule
+from downslope._engine.rules import RULES, Rule
 from downslope.torch._base import Optimizer
+
+
+def _own(arguments: dict[str, Any]) -> dict[str, Any]:
+    return {k: v for k, v in arguments.items() if k not in ("self", "params", "shared")}
 
 
 class SGD(Optimizer):
@@ -35,9 +38,9 @@ class SGD(Optimizer):
         fused: bool | None = None,
         **shared: Any,
     ) -> None:
-        Optimizer.__init__(self, locals())
+        Optimizer.__init__(self, params, _own(locals()), shared)
 
-    _rule = staticmethod(optimizers.SGD._rule)
+    _rule, _marks = RULES["SGD"], ("dampening",)
 
 
 class Adagrad(Optimizer):
@@ -58,9 +61,13 @@ class Adagrad(Optimizer):
         fused: bool | None = None,
         **shared: Any,
     ) -> None:
-        Optimizer.__init__(self, locals())
+        Optimizer.__init__(self, params, _own(locals()), shared)
 
-    _rule = staticmethod(optimizers.AdaGrad._rule)
+    _rule, _marks = RULES["AdaGrad"], ("lr_decay",)
+
+    def share_memory(self) -> None:
+        """Put the state in shared memory, for processes that train one model together."""
+        self._share_memory()
 
 
 class RMSprop(Optimizer):
@@ -81,9 +88,9 @@ class RMSprop(Optimizer):
         differentiable: bool = False,
         **shared: Any,
     ) -> None:
-        Optimizer.__init__(self, locals())
+        Optimizer.__init__(self, params, _own(locals()), shared)
 
-    _rule = staticmethod(optimizers.RMSProp._rule)
+    _rule, _marks = RULES["RMSProp"], ("alpha",)
 
 
 class Adam(Optimizer):
@@ -106,12 +113,13 @@ class Adam(Optimizer):
         decoupled_weight_decay: bool = False,
         **shared: Any,
     ) -> None:
-        Optimizer.__init__(self, locals())
+        Optimizer.__init__(self, params, _own(locals()), shared)
 
-    @staticmethod
-    def _rule(keywords: Mapping[str, Any]) -> Rule:
-        kind = optimizers.AdamW if keywords["decoupled_weight_decay"] else optimizers.Adam
-        return kind._rule(keywords)
+    _marks = ("betas",)
+
+    @classmethod
+    def _choose_rule(cls, keywords: Mapping[str, Any]) -> Rule:
+        return RULES["AdamW" if keywords["decoupled_weight_decay"] else "Adam"]
 
 
 class AdamW(Adam):
@@ -133,6 +141,8 @@ class AdamW(Adam):
         fused: bool | None = None,
         **shared: Any,
     ) -> None:
-        Optimizer.__init__(self, {**locals(), "decoupled_weight_decay": True})
+        Optimizer.__init__(self, params, _own(locals()) | {"decoupled_weight_decay": True}, shared)
 
-    _rule = staticmethod(optimizers.AdamW._rule)
+    @classmethod
+    def _choose_rule(cls, keywords: Mapping[str, Any]) -> Rule:
+        return RULES["AdamW"]

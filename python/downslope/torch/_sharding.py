@@ -1,13 +1,12 @@
 """Parameters of which this process holds only a part."""
 
-import inspect
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from downslope.sets import Box, _is_built_in, _Lines
+from downslope._engine.sets import built_in
 
 Reduce = Callable[[list[float]], list[float]]
 
@@ -21,9 +20,13 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
     return part
 
 
+def is_split_like(tensor: Any, param: Any) -> bool:
+    return not is_dtensor(tensor) or tensor.placements == getattr(param, "placements", None)
+
+
 def local_like(tensor: Any, param: Any) -> torch.Tensor:
     """This rank's part of a gradient or a state, split as the parameter is."""
-    if is_dtensor(tensor) and tensor.placements != param.placements:
+    if not is_split_like(tensor, param):
         tensor = tensor.redistribute(placements=param.placements)
     return local(tensor)
 
@@ -45,12 +48,36 @@ def enclosing_zero_group() -> Any:
     the call stack can tell.
     """
     module = sys.modules.get("torch.distributed.optim.zero_redundancy_optimizer")
-    frame = inspect.currentframe()
+    frame: Any = sys._getframe(1)  # Not this frame, which would then hold itself and its callers.
     while module and frame:
         if frame.f_globals is vars(module) and "self" in frame.f_locals:
             return frame.f_locals["self"].process_group
         frame = frame.f_back
     return None
+
+
+def resharder(params: Sequence[torch.Tensor]) -> Callable[[], None]:
+    """A function that makes FSDP2 drop its gathered copies of these parameters.
+
+    After a forward pass it keeps some, expecting a backward pass, and would use them again.
+    """
+    sharded = {id(param) for param in params if is_dtensor(param)}
+    modules = []
+    if sharded:
+        from torch.distributed._composable_state import _module_state_mapping
+        from torch.distributed.fsdp import FSDPModule
+
+        for module in list(_module_state_mapping):
+            if isinstance(module, FSDPModule):
+                groups = module._get_fsdp_state()._fsdp_param_groups
+                if any(id(p.sharded_param) in sharded for g in groups for p in g.fsdp_params):
+                    modules.append(module)
+
+    def reshard() -> None:
+        for module in modules:
+            module.reshard()
+
+    return reshard
 
 
 def _split_over(param: Any) -> tuple[Any, tuple[int, ...]] | None:
@@ -85,20 +112,22 @@ def norm_reducer(params: Sequence[torch.Tensor], zero_group: Any) -> Reduce | No
     return reduce if groups else None
 
 
+def sharded_axes(param: Any) -> set[int]:
+    """The axes of a DTensor along which the ranks split it."""
+    return {placement.dim for placement in param.placements if hasattr(placement, "dim")}
+
+
 def ignores_layout(project: Any) -> bool:
     """Whether a set treats all entries alike."""
-    if isinstance(project, Box) and _is_built_in(project):
-        return isinstance(project.lower, float) and isinstance(project.upper, float)
-    return project is None
+    return known._treats_entries_alike() if (known := built_in(project)) else project is None
 
 
 def check_set_is_local(name: str, param: Any, project: Any) -> None:
     if ignores_layout(project) or _split_over(param) is None:
         return
-    if is_dtensor(param) and isinstance(project, _Lines) and project.axis is not None:
-        split = {getattr(placement, "dim", None) for placement in param.placements}
-        if project.axis % param.ndim not in split:
-            return
+    axis = known._line_axis(param) if (known := built_in(project)) else None
+    if is_dtensor(param) and axis is not None and axis not in sharded_axes(param):
+        return
     raise ValueError(
         f"{name} is sharded, and its set ties together entries on different ranks; "
         "use a box with scalar bounds, or a ball or simplex along an axis that is not sharded"

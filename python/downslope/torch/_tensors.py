@@ -1,14 +1,16 @@
 """One tensor of weights and its state, seen as the arrays that the kernels take."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
-from downslope._checks import Array
-from downslope.optimizers._gradients import Rows, obstacle_to_rows
-from downslope.optimizers._parameter import BFLOAT16, Parameter
-from downslope.optimizers._settings import Settings
+from downslope import _core
+from downslope._engine.checks import Array
+from downslope._engine.gradients import Rows, obstacle_to_rows
+from downslope._engine.parameter import BFLOAT16, Parameter
+from downslope._engine.settings import Settings
 from downslope.torch import _sharding
 from downslope.torch._sharding import local, local_like
 
@@ -17,6 +19,7 @@ _DTYPES = {
     np.dtype(np.float64): torch.float64,
     BFLOAT16: torch.bfloat16,
 }
+_MANY_STEPS = 1e6  # torch.optim.SGD counts no steps, so its momentum is taken to be long under way.
 
 
 def check_tensor(name: str, param: torch.Tensor) -> None:
@@ -29,8 +32,23 @@ def check_tensor(name: str, param: torch.Tensor) -> None:
 
 
 def _as_array(tensor: torch.Tensor) -> Array:
-    tensor = tensor.detach().resolve_neg()
+    """A view, unless the tensor is lazily negated or lazily zero."""
+    tensor = tensor.detach()
+    if tensor.is_neg() or tensor._is_zerotensor():
+        tensor = torch.zeros(tensor.shape, dtype=tensor.dtype).add_(tensor)
     return (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
+
+
+def _is_plain(tensor: object, *dtypes: torch.dtype) -> bool:
+    """Whether it is a tensor whose memory the kernels can write as it is."""
+    return (
+        isinstance(tensor, torch.Tensor)
+        and tensor.dtype in dtypes
+        and tensor.is_cpu
+        and tensor.layout == torch.strided
+        and not (tensor.is_neg() or tensor._is_zerotensor())
+        and tensor.data_ptr() % tensor.itemsize == 0
+    )
 
 
 class BoundTensor:
@@ -38,6 +56,8 @@ class BoundTensor:
 
     A tensor that no order makes contiguous, or whose set would notice the order, is `staged`: it
     is copied in before each step and back afterwards.
+
+    Building one changes nothing of the caller's. `entries` is what its state is then to hold.
     """
 
     def __init__(self, name: str, param: torch.Tensor, settings: Settings) -> None:
@@ -45,18 +65,15 @@ class BoundTensor:
         _sharding.check_set_is_local(name, param, settings.project)
         self.param, self.own = param, local(param).detach()
         array, self._axes = _as_array(self.own), None
-        if any(
-            stride == 0 and n > 1 for stride, n in zip(self.own.stride(), array.shape, strict=True)
-        ):
+        if any(step == 0 and n > 1 for step, n in zip(self.own.stride(), array.shape, strict=True)):
             raise ValueError(f"{name} is an expanded tensor, whose entries share memory; clone it")
         if not array.flags.forc and _sharding.ignores_layout(settings.project):
             self._axes = sorted(range(array.ndim), key=lambda axis: -array.strides[axis])
             array = array.transpose(self._axes)
-        self.staged = not array.flags.forc
+        self.staged = not array.flags.forc or self.own.is_neg()
         self.parameter = Parameter(name, array.copy() if self.staged else array, settings)
-        self.weights = self._as_tensor(self.parameter.weights)
-        # Whether the plan can read a gradient with the same strides as it is.
-        self.is_plain = self._axes is None and local(param) is param
+        self.staging = self._as_tensor(self.parameter.weights) if self.staged else self.own
+        self.entries: dict[str, Any] = {}
 
     def _as_tensor(self, array: Array) -> torch.Tensor:
         array = array if self._axes is None else array.transpose(np.argsort(self._axes))
@@ -65,60 +82,73 @@ class BoundTensor:
     def _in_order(self, tensor: torch.Tensor) -> Array:
         return _as_array(tensor) if self._axes is None else _as_array(tensor).transpose(self._axes)
 
+    def follow_move(self) -> Array:
+        """The parameter has new memory with the same layout. Returns the weights to bind."""
+        self.own = local(self.param).detach()
+        if not self.staged:
+            self.staging = self.own
+            self.parameter.move_to(self._in_order(self.own))
+        return self.parameter.weights
+
     def gradient(self, grad: torch.Tensor) -> Array | Rows:
+        """For a gradient that the plan cannot read as it is."""
         grad, parameter = local_like(grad, self.param), self.parameter
+        real = _DTYPES[parameter.real]
         if grad.is_sparse and grad.sparse_dim() == 1 and self._axes is None:
             # torch.optim.SGD keeps every row's momentum going, and so must this.
-            coasts = parameter.settings.rule.kernel in ("momentum", "nesterov")
+            coasts = parameter.settings.kernel.name in ("momentum", "nesterov")
             if not coasts and not obstacle_to_rows(parameter):
-                values = grad._values().detach().to(_DTYPES[parameter.real])
-                return Rows(grad._indices()[0].numpy(), values.numpy())
-        return self._in_order(grad.to_dense().to(self.own.dtype))
+                return Rows(grad._indices()[0].numpy(), _as_array(grad._values().to(real)))
+        grad = grad.to_dense()
+        return self._in_order(grad if grad.dtype == self.own.dtype else grad.to(real))
 
-    def adopt_state(self, state: dict[str, Any], *, copy: bool) -> None:
+    def adopt_state(self, state: Mapping[str, Any], *, copy: bool) -> None:
         """Use the state's own memory where it is laid out as the kernels need."""
         parameter = self.parameter
-        for name, dtype in parameter.state_dtypes().items():
+        for name, layout in parameter.state_layouts().items():
             if (tensor := state.get(name)) is None:
                 continue
-            if tensor.shape != self.param.shape:
+            if (shape := getattr(tensor, "shape", None)) != self.param.shape:
                 raise ValueError(
-                    f"{name} of {parameter.name} has shape {tuple(tensor.shape)}, "
+                    f"{name} of {parameter.name} has shape {shape and tuple(shape)}, "
                     f"but the parameter has {tuple(self.param.shape)}"
                 )
-            tensor = local_like(tensor, self.param)
-            if not copy and tensor.dtype == _DTYPES[dtype] and tensor.layout == torch.strided:
-                array = self._in_order(tensor)
-                if array.flags[parameter.order] and array.flags.aligned:
-                    parameter.state[name] = array
+            if not copy and _sharding.is_split_like(tensor, self.param):
+                part = local(tensor)
+                plain = _is_plain(part, _DTYPES[layout.dtype])
+                if plain and (array := self._in_order(part)).flags[parameter.order]:
+                    parameter.state[name], self.entries[name] = array, tensor
 
-    def publish_state(self, state: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
-        """The entries that view the kernels' arrays, filled from `state` where it has them."""
-        parameter, views = self.parameter, {}
-        own = parameter.settings
-        is_sgd = own.rule.kernel in ("sgd", "momentum", "nesterov")
-        rounds = own.narrow_state or parameter.weights.dtype == BFLOAT16
-        if not is_sgd or rounds or own.average or own.group.l1 or "step" in state:
-            views["step"] = torch.from_numpy(parameter.clock)[0]
-        if "step" in state:
-            steps = float(state["step"])
-        else:  # torch.optim.SGD counts no steps, so take it to be long under way.
-            steps = 1e6 if state.get("momentum_buffer") is not None else 0
-        # What the buffer would hold had every gradient been 1. The first is not dampened.
-        mu, gain = float(settings.get("momentum", 0)), 1 - float(settings.get("dampening", 0))
-        older = max(steps - 1, 0)
-        carry = mu**older + gain * (older if mu == 1 else (1 - mu**older) / (1 - mu))
-        parameter.clock[:] = steps, carry if steps else 0
-
-        for name, array in parameter.state.items():
+    def fill_state(self, state: Mapping[str, Any]) -> None:
+        """Once the arrays that were not adopted are allocated, copy `state` into them."""
+        for name, array in self.parameter.state.items():
+            if name in self.entries:
+                continue
             view, source = self._as_tensor(array), state.get(name)
-            if source is None and name == "average":
+            if source is not None:
+                view.copy_(local_like(source, self.param).to_dense())
+            elif name == "average":
                 view.copy_(self.own)
-            elif (
-                source is not None
-                and (source := local_like(source, self.param).to_dense()).data_ptr()
-                != view.data_ptr()
-            ):
-                view.copy_(source)
-            views[name] = _sharding.whole_like(view, self.param)
-        return views
+            self.entries[name] = _sharding.whole_like(view, self.param)
+
+    def slot(self, seed: int, state: Mapping[str, Any], *, copy: bool) -> _core.Slot:
+        parameter, given = self.parameter, state.get("step")
+        slot = parameter.slot(seed)
+        if self._axes is not None:
+            slot.expect_axes(self._axes)
+        resumed = _MANY_STEPS if state.get("momentum_buffer") is not None else 0
+        steps = resumed if given is None else float(given)
+        parameter.clock[:2] = steps, parameter.settings.kernel.carry(steps)
+        if given is not None or self._needs_step():
+            # The caller's own tensor counts on, since it may be shared with another process.
+            usable = not copy and _is_plain(given, torch.float32, torch.float64)
+            step: Any = given if usable else torch.tensor(steps, dtype=torch.float64, device="cpu")
+            self.entries["step"] = step
+            slot.mirror_clock(0, _as_array(step))
+        return slot
+
+    def _needs_step(self) -> bool:
+        """torch.optim.SGD's state has no step, so ours has one only if resuming needs it."""
+        own = self.parameter.settings
+        rounds = own.narrow_state or self.own.dtype == torch.bfloat16
+        return bool(own.rule.name != "SGD" or rounds or own.average or own.group.l1)

@@ -1,17 +1,17 @@
 """One array of weights, with the state and scratch memory that go with it."""
 
-import itertools
+import math
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from downslope import _core
-from downslope._checks import FLOATS, Array, order_of
-from downslope.optimizers._own_sets import OwnProjection
-from downslope.optimizers._settings import Settings
-from downslope.sets import Box, _is_built_in, _Set
+from downslope._engine.checks import FLOATS, Array, order_of
+from downslope._engine.own_sets import OwnProjection
+from downslope._engine.sets import built_in, is_box
+from downslope._engine.settings import Settings
 
 BFLOAT16 = np.dtype(np.uint16)  # NumPy has no bfloat16, so these arrays hold its bits.
 
@@ -52,46 +52,70 @@ def _address(array: Array) -> int:
     return int(array.__array_interface__["data"][0])
 
 
+def new_clock() -> Array:
+    """A C++ Clock at step 0."""
+    return np.zeros(2)
+
+
+class ArrayLayout(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    initial: float
+
+
 class Parameter:
     """`state` holds the rule's arrays and the average, by name. `clock` is a C++ Clock."""
 
     def __init__(self, name: str, weights: Array, settings: Settings) -> None:
-        self.name, self.weights, self.settings = name, weights, settings
+        self.name, self.settings = name, settings
         self.shape, self.order = weights.shape, order_of(weights)
         self.real = FLOATS[0] if weights.dtype == BFLOAT16 else weights.dtype
-        self.clock = np.zeros(2)
+        self.clock = new_clock()
         self.state: dict[str, Array] = {}
-        owner = weights
+        self.move_to(weights)
+
+    def move_to(self, weights: Array) -> None:
+        """Take an array of the same layout as the weights. A plan must be told as well."""
+        self.weights = owner = weights
         while isinstance(owner.base, np.ndarray):
             owner = owner.base
         # NumPy will not move the data of an array that has a weak reference, even when told to
         # skip its other checks. So `resize` cannot free memory under a running step.
         self._pin = weakref.ref(owner)
 
-    def state_dtypes(self) -> dict[str, np.dtype[Any]]:
+    def values(self) -> Array:
+        """The weights as floats."""
+        narrow = self.weights.dtype == BFLOAT16
+        return from_bfloat16(self.weights) if narrow else np.asarray(self.weights)
+
+    def state_layouts(self) -> dict[str, ArrayLayout]:
         settings = self.settings
         moments = BFLOAT16 if settings.narrow_state else self.real
-        dtypes: dict[str, np.dtype[Any]] = dict.fromkeys(settings.rule.states, moments)
+        layouts = {
+            state.name: ArrayLayout(state.shape(self.shape), moments, state.initial)
+            for state in settings.kernel.states
+        }
         if settings.average is not None:
-            dtypes["average"] = FLOATS[1] if settings.average._needs_float64 else self.real
-        return dtypes
+            dtype = FLOATS[1] if settings.average._needs_float64 else self.real
+            layouts["average"] = ArrayLayout(self.shape, dtype, 0.0)
+        return layouts
 
     def slot(self, seed: int) -> _core.Slot:
         """Bind the weights and `state`, with whatever scratch memory the projection needs."""
         settings, project = self.settings, self.settings.project
         bound: _core.Region | OwnProjection | None = None
         proposal = metric = None
-        if project is not None and not (_is_built_in(project) and isinstance(project, Box)):
+        if project is not None and not is_box(project):
             proposal = np.empty(self.shape, self.real, self.order)
             metric = np.empty_like(proposal) if settings.group.adaptive else None
-        if isinstance(project, _Set) and _is_built_in(project):
+        if known := built_in(project):
             try:
-                bound = project._fit(np.empty(self.shape, self.real, self.order))
+                bound = known._fit(np.empty(self.shape, self.real, self.order))
             except ValueError as error:
                 raise ValueError(f"{self.name}: {error}") from None
         elif project is not None and proposal is not None:
-            bound = OwnProjection(project, proposal, metric, self._values(self.weights))
-        moments = [self.state[name] for name in settings.rule.states]
+            bound = OwnProjection(project, proposal, metric, self.values)
+        moments = [self.state[state.name] for state in settings.kernel.states]
         average = self.state.get("average")
         return _core.Slot(
             self.name,
@@ -106,27 +130,11 @@ class Parameter:
             metric,
         )
 
-    @staticmethod
-    def _values(weights: Array) -> Any:
-        return lambda: from_bfloat16(weights) if weights.dtype == BFLOAT16 else np.asarray(weights)
-
     def averaged(self, steps: int) -> Array | None:
         """The running average after this many steps of the optimizer, if it has begun."""
         average = self.settings.average
         begun = average is not None and steps >= average._first_step()
         return self.state["average"] if begun else None
-
-
-def check_disjoint(parameters: Sequence[Parameter]) -> None:
-    by_address = sorted(
-        (p for p in parameters if p.weights.size), key=lambda p: _address(p.weights)
-    )
-    for first, second in itertools.pairwise(by_address):
-        if _address(first.weights) + first.weights.nbytes > _address(second.weights):
-            raise ValueError(
-                f"{first.name} and {second.name} overlap in memory; "
-                "give shared weights once, and add up their gradients"
-            )
 
 
 def allocate_state(parameters: Sequence[Parameter]) -> None:
@@ -140,18 +148,18 @@ def allocate_state(parameters: Sequence[Parameter]) -> None:
     line, page = 64, 4096
     placed, end = [], 0
     for p in parameters:
-        for k, (name, dtype) in enumerate(p.state_dtypes().items(), start=1):
+        for k, (name, layout) in enumerate(p.state_layouts().items(), start=1):
             if name in p.state:
                 continue
-            size = p.weights.size * dtype.itemsize
+            size = math.prod(layout.shape) * layout.dtype.itemsize
             start = end + -end % line
             if size >= 4 * page:
                 start += (_address(p.weights) // 8 * 8 + k * page // 4 - start) % page
-            placed.append((p, name, dtype, start))
+            placed.append((p, name, layout, start))
             end = start + size
     block = np.zeros(end + page, np.uint8)
     origin = -_address(block) % page
-    for p, name, dtype, start in placed:
-        array = p.state[name] = np.ndarray(p.shape, dtype, block, origin + start, order=p.order)
-        if value := p.settings.rule.states.get(name):
-            array[...] = to_bfloat16(value) if dtype == BFLOAT16 else value
+    for p, name, (shape, dtype, initial), start in placed:
+        array = p.state[name] = np.ndarray(shape, dtype, block, origin + start, order=p.order)
+        if initial:
+            array[...] = to_bfloat16(initial) if dtype == BFLOAT16 else initial

@@ -32,7 +32,10 @@ def number(
             value = value.item()  # type: ignore[attr-defined]
         if isinstance(value, bool) or not isinstance(value, numbers.Real):
             raise TypeError(f"{name} must be a number, not {value!r}")
-        value = float(value)
+        try:
+            value = float(value)
+        except OverflowError:
+            raise ValueError(f"{name} is too large for a float") from None
     if math.isnan(value) or (finite and math.isinf(value)):
         raise ValueError(f"{name} must be {'finite' if finite else 'a number'}, not {value}")
     if above is not None and value <= above:

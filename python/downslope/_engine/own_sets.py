@@ -4,13 +4,13 @@ from collections.abc import Callable
 
 import numpy as np
 
-from downslope._checks import Array, real_array
-from downslope.sets import _Projects
+from downslope._engine.checks import Array, real_array
+from downslope._engine.sets import ConvexSet
 
 _MOST_ROUNDS = 20
 
 
-def nearest_point(own_set: _Projects, x: Array) -> Array:
+def nearest_point(own_set: ConvexSet, x: Array) -> Array:
     """Call a user's `project` on a copy of x, and check what comes back."""
     result = real_array("what project returned", own_set.project(np.array(x)))
     if result.shape != x.shape:
@@ -29,7 +29,7 @@ class OwnProjection:
 
     def __init__(
         self,
-        own_set: _Projects,
+        own_set: ConvexSet,
         proposal: Array,
         metric: Array | None,
         old_weights: Callable[[], Array],

@@ -5,13 +5,14 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from downslope._checks import Array, packed, real_array
-from downslope.optimizers._parameter import Parameter
-from downslope.sets import Box, _is_built_in, _Lines
+from downslope._engine.checks import Array, packed, real_array
+from downslope._engine.parameter import BFLOAT16, Parameter
+from downslope._engine.pickling import Stored
+from downslope._engine.sets import built_in, is_box
 
 
 @dataclass(frozen=True, eq=False)
-class Rows:
+class Rows(Stored):
     """A sparse gradient: `values[k]` is the gradient of row `indices[k]`.
 
     Only those rows and their state are touched. Repeated indices add up. `indices` may have any
@@ -23,7 +24,7 @@ class Rows:
 
 
 def convert(parameter: Parameter, gradient: object) -> Array | tuple[Array, Array]:
-    """A copy that is laid out as the parameter is, or the (indices, values) of sparse rows."""
+    """An array that is laid out as the parameter is, or the (indices, values) of sparse rows."""
     # A value too large for float32 becomes infinite, and `on_nonfinite` then deals with it.
     with np.errstate(over="ignore"):
         if isinstance(gradient, Rows):
@@ -32,7 +33,8 @@ def convert(parameter: Parameter, gradient: object) -> Array | tuple[Array, Arra
         array = real_array(name, gradient)
         if array.shape != parameter.shape:
             raise ValueError(f"{name} has shape {array.shape}, but must have {parameter.shape}")
-        return np.array(array, parameter.weights.dtype, order=parameter.order)
+        holds_bfloat16 = array.dtype == parameter.weights.dtype == BFLOAT16
+        return np.asarray(array, BFLOAT16 if holds_bfloat16 else parameter.real, parameter.order)
 
 
 def _convert_rows(parameter: Parameter, rows: Rows) -> tuple[Array, Array]:
@@ -71,7 +73,7 @@ def obstacle_to_rows(parameter: Parameter) -> str | None:
                 f"{keyword} changes every row in every step. Set {keyword}={off} for this "
                 "parameter through overrides, or give a dense gradient"
             )
-    by_row = isinstance(project, _Lines) and project._axis_for(parameter.weights)
-    if project is not None and not (_is_built_in(project) and (isinstance(project, Box) or by_row)):
+    by_row = (known := built_in(project)) and known._line_axis(parameter.weights)
+    if project is not None and not (by_row or is_box(project)):
         return "its set ties rows together. Use a box, or a ball or simplex with axis=1"
     return None

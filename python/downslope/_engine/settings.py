@@ -1,16 +1,30 @@
 """The hyperparameters that apply to a group of arrays, checked."""
 
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from typing import Any, Literal, TypeAlias, TypedDict
+from collections.abc import Mapping
+from typing import Any, Literal, Protocol, TypeAlias, TypedDict
 
 from downslope import _core
-from downslope._checks import choice, flag, number
-from downslope.averaging import _Average
-from downslope.sets import _check_set, _is_built_in, _Projects
+from downslope._engine.averages import Average
+from downslope._engine.checks import choice, flag, number
+from downslope._engine.rules import Kernel, Number, Rule, Switch
+from downslope._engine.sets import ConvexSet, built_in, check_set
 
-LearningRate: TypeAlias = float | Callable[[int], float]
+
+class Schedule(Protocol):
+    """What `lr=` takes besides a number: any function or object that can be called like this.
+
+    >>> w = np.zeros(1)
+    >>> opt = ds.SGD(w, lr=lambda t: 0.5**t)
+    >>> opt.step([1]), opt.step([1]), w
+    (None, None, array([-1.5]))
+    """
+
+    def __call__(self, t: int, /) -> float:
+        """Return the rate, at least 0, for the step that follows t others."""
+
+
+LearningRate: TypeAlias = float | Schedule
 
 
 class SharedKeywords(TypedDict, total=False):
@@ -21,8 +35,8 @@ class SharedKeywords(TypedDict, total=False):
     clip_value: float | None
     weight_decay: float
     l1: float
-    project: _Projects | None
-    average: _Average | None
+    project: ConvexSet | None
+    average: Average | None
     track: bool
     state_dtype: Literal["bfloat16"] | None
     on_nonfinite: Literal["raise", "skip", "propagate"]
@@ -46,14 +60,7 @@ WHOLE_STEP_DEFAULTS: Mapping[str, Any] = {
 }
 
 
-@dataclass(frozen=True)
-class Rule:
-    """A functor of cpp/kernels/rules.h, and what it needs."""
-
-    kernel: str
-    settings: tuple[float, ...] = ()
-    states: Mapping[str, float] = field(default_factory=dict)  # Names, in order, and first values.
-    decoupled_decay: bool = False
+_MAXIMIZE, _WEIGHT_DECAY = Switch(), Number(0.0, at_least=0)
 
 
 def _limit(name: str, value: object) -> float:
@@ -61,33 +68,37 @@ def _limit(name: str, value: object) -> float:
 
 
 class Settings:
-    """A rule with the per-array keywords. `group` is the kernels' copy."""
+    """A rule with the per-array keywords. `group` is the kernels' copy.
 
-    def __init__(self, rule: Rule, keywords: Mapping[str, Any]) -> None:
-        self.rule = rule
-        self.group = _core.Group(rule.kernel)
-        self.project: _Projects | None = keywords["project"]
-        self.average: _Average | None = keywords["average"]
+    Without `strict`, the settings that torch.optim also has may take any value, as they may there.
+    """
+
+    def __init__(self, rule: Rule, keywords: Mapping[str, Any], strict: bool = True) -> None:
+        self.rule, self._strict = rule, strict
+        self.kernel = rule.kernel(keywords, strict)
+        self.group = _core.Group(self.kernel.name)
+        self.project: ConvexSet | None = keywords["project"]
+        self.average: Average | None = keywords["average"]
         self.narrow_state = bool(choice("state_dtype", keywords["state_dtype"], (None, "bfloat16")))
         if self.project is not None:
-            _check_set(self.project)
-        if self.average is not None and not isinstance(self.average, _Average):
+            check_set(self.project)
+        if self.average is not None and not isinstance(self.average, Average):
             raise TypeError(
                 f"average must be ds.Polyak(...), ds.SWA(...) or ds.EMA(...), not {self.average!r}"
             )
-        self.retune(rule, keywords)
+        self.retune(self.kernel, keywords)
 
-    def retune(self, rule: Rule, keywords: Mapping[str, Any]) -> None:
-        """Take the numbers that may change between steps. The rule's kernel stays."""
-        group = self.group
-        group.configure(rule.settings)
-        group.maximize = flag("maximize", keywords["maximize"])
+    def retune(self, kernel: Kernel, keywords: Mapping[str, Any]) -> None:
+        """Take the numbers that may change between steps. The kernel's structure stays."""
+        group, self.kernel = self.group, kernel
+        group.configure(kernel.constants)
+        group.maximize = _MAXIMIZE.read("maximize", keywords["maximize"], self._strict)
         group.clip_value = _limit("clip_value", keywords["clip_value"])
-        decay = number("weight_decay", keywords["weight_decay"], at_least=0)
-        group.weight_decay = 0.0 if rule.decoupled_decay else decay
-        group.decoupled_decay = decay if rule.decoupled_decay else 0.0
+        decay = _WEIGHT_DECAY.read("weight_decay", keywords["weight_decay"], self._strict)
+        group.weight_decay = 0.0 if kernel.decoupled_decay else decay
+        group.decoupled_decay = decay if kernel.decoupled_decay else 0.0
         group.l1 = number("l1", keywords["l1"], at_least=0)
-        if group.l1 and self.project is not None and not _is_built_in(self.project):
+        if group.l1 and self.project is not None and not built_in(self.project):
             raise ValueError(
                 "l1 cannot be combined with a set of your own: the joint step needs more than "
                 "its projection. Use a set from ds.sets, or add the penalty to the gradient"
@@ -107,7 +118,7 @@ def check_lr(lr: LearningRate) -> LearningRate:
 
 
 def whole_step_options(keywords: Mapping[str, Any]) -> tuple[_core.OnNonfinite, float, bool]:
-    """The last arguments of a Plan."""
+    """`on_nonfinite`, `clip_norm` and `track`, as a Plan takes them."""
     mode = choice("on_nonfinite", keywords["on_nonfinite"], ("raise", "skip", "propagate"))
     return (
         _core.OnNonfinite[mode.upper()],

@@ -1,0 +1,60 @@
+// Finds what a PyTorch program has changed in its parameters and their state since the last step.
+#pragma once
+
+#include <unordered_map>
+
+#include "bindings/collector.h"
+#include "bindings/tensors.h"
+
+namespace downslope {
+
+class Watch {
+ public:
+  // `names` are the keys of a parameter's state that belong to the optimizer. Others are ignored.
+  Watch(const py::list& params, const py::tuple& names);
+
+  // Takes parameter `index` and its state, a dict or None, to be as expected from now on. One that
+  // is not `bound` has no slot, and counts as changed once it has a gradient.
+  void record(std::size_t index, py::handle entries, bool bound);
+
+  // Whether the groups hold the same parameters, in the same order and in groups of these sizes.
+  bool lists_same(const py::sequence& groups, const std::vector<std::size_t>& sizes) const;
+
+  // None if all is as recorded. Otherwise two lists of indices: the parameters that have only moved
+  // to other memory, and those that have changed in any other way.
+  py::object changes(const py::dict& state);
+
+  // The gradient of each bound parameter, or None; and the parameters that have one.
+  py::tuple gradients() const;
+
+  Handles held() const;
+
+ private:
+  // An object, and if it is a tensor, its address and a hash of its dtype, shape and strides.
+  struct Sighting {
+    py::object object;
+    bool is_sharded = false;  // A DTensor, whose memory is its local tensor's.
+    std::uintptr_t address = 0;
+    std::uint64_t layout = 0;
+
+    Sighting() = default;
+    explicit Sighting(py::handle seen);
+    std::pair<std::uintptr_t, std::uint64_t> locate() const;
+    bool is_unmoved() const { return locate() == std::pair(address, layout); }
+  };
+
+  struct Record {
+    Sighting param;
+    std::vector<Sighting> entries;  // One for each name, or none if it has no state.
+    bool bound = false;
+    py::handle current;  // Its state, during `changes`.
+  };
+
+  bool has_same_state(const Record& record) const;
+
+  std::vector<Record> records_;
+  std::unordered_map<PyObject*, std::size_t> index_of_;
+  py::tuple names_;
+};
+
+}  // namespace downslope

@@ -1,0 +1,57 @@
+"""Building the C++ plan that takes a step, and reading what it did."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from downslope import _core
+from downslope._engine.gradients import convert
+from downslope._engine.parameter import Parameter, allocate_state
+from downslope._engine.pickling import Stored
+from downslope._engine.settings import whole_step_options
+
+
+@dataclass(frozen=True)
+class StepInfo(Stored):
+    """What an optimizer's `last_step` says. A norm that was not measured is None.
+
+    >>> opt = ds.SGD(np.zeros(2), lr=0.5, track=True)
+    >>> opt.step([3, 4])
+    >>> opt.last_step
+    StepInfo(grad_norm=5.0, step_norm=2.5, skipped=False)
+    """
+
+    grad_norm: float | None
+    """Of all gradients as given, before clipping. Needs `track`, `clip_norm` or `"skip"`."""
+    step_norm: float | None
+    """Of the change in all weights. Needs `track`."""
+    skipped: bool
+    """Whether the whole step was dropped because a gradient was not finite."""
+
+
+def step_info(plan: _core.Plan) -> StepInfo:
+    return StepInfo(plan.gradient_norm, plan.step_norm, plan.skipped)
+
+
+def make_plan(parameters: Sequence[Parameter], keywords: Mapping[str, Any]) -> _core.Plan:
+    """A plan with all of these parameters bound."""
+
+    def read(index: int, gradient: object) -> Any:
+        return convert(parameters[index], gradient)
+
+    plan = _core.Plan(len(parameters), read, *whole_step_options(keywords), None)
+    allocate_state(parameters)
+    for index, parameter in enumerate(parameters):
+        plan.bind(index, parameter.slot(seed=index))
+    plan.check_disjoint()
+    return plan
+
+
+def nonfinite_error(plan: _core.Plan, name_of: Callable[[int], str]) -> FloatingPointError:
+    names = ", ".join(map(name_of, plan.nonfinite()))
+    outcome = (
+        "nothing was changed"
+        if plan.skipped
+        else "those entries kept their weights and state, and all others took the step"
+    )
+    return FloatingPointError(f"the gradient of {names} has NaN or infinite entries; {outcome}")

@@ -1,0 +1,272 @@
+"""Minibatch training with the optimizers' rules. cpp/linear/minibatch.cpp has the steps."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from downslope import _core
+from downslope._engine.averages import Average
+from downslope._engine.checks import Array, number
+from downslope._engine.own_sets import OwnProjection, nearest_point
+from downslope._engine.parameter import new_clock
+from downslope._engine.rules import PRESETS
+from downslope._engine.sets import built_in
+from downslope._engine.settings import PER_ARRAY_DEFAULTS, LearningRate, Settings
+from downslope.linear._task import Task
+
+# An adaptive rule's automatic rate, as the change in the scores that its first step may cause.
+# RMSProp's first steps are ten times its rate, and AdaGrad's soon fall far below it.
+_FIRST_STEP = {"adagrad": 2.0, "rmsprop": 0.1, "adam": 0.3}
+ROWS_TO_CENTRE = 8  # With fewer, a feature can look constant by chance.
+_SLICE = 2**24  # Entries between two chances for Ctrl-C.
+
+
+@dataclass(frozen=True)
+class Plan:
+    rule: str
+    lr: LearningRate | None  # None is automatic.
+    batch_size: int
+    average: Average | bool
+
+
+class Trainer:
+    """All that lasts from one epoch, or one `partial_fit`, to the next. It holds no data.
+
+    Arrays are (outputs, columns + 1) models, whose intercepts belong to the centred features.
+    """
+
+    def __init__(self, plan: Plan, task: Task, start: Array) -> None:
+        self.plan, self._order = plan, task.data.order
+        self.rate, self.rows_seen, self._samples = 1.0, 0, 0
+        self.means, self._centred = np.zeros(task.data.columns), np.zeros(0, np.int64)
+        self.units = np.ones(task.data.columns)
+        self.restart(task, start)
+
+    def to_data(self) -> dict[str, Any]:
+        iterate, average, _, metric, *state = self._arrays
+        arrays = {"iterate": iterate, "average": average, "metric": metric, "state": state}
+        counts = {"clock": self._clock[:2], "rows_seen": self.rows_seen, "samples": self._samples}
+        columns = {"means": self.means, "centred": self._centred, "units": self.units}
+        layout = {"plan": dict(vars(self.plan)), "order": self._order, "rate": self.rate}
+        return arrays | counts | columns | layout
+
+    @classmethod
+    def from_data(cls, data: dict[str, Any]) -> "Trainer":
+        """The arrays are copied, since joblib may hand them over as read-only maps."""
+        self = cls.__new__(cls)
+        self.plan, self._order, self.rate = Plan(**data["plan"]), data["order"], data["rate"]
+        self.rows_seen, self._samples = data["rows_seen"], data["samples"]
+        self._clock = new_clock()
+        self._clock[:2] = data["clock"]
+        self.means, self._centred, self.units = (
+            np.array(data[k]) for k in ("means", "centred", "units")
+        )
+        iterate, average, metric = data["iterate"], data["average"], data["metric"]
+        self._arrays = [
+            *map(np.array, (iterate, average, np.zeros(len(iterate)), metric, *data["state"]))
+        ]
+        return self
+
+    def restart(self, task: Task, start: Array) -> None:
+        self._clock = new_clock()
+        # The iterate, its average, the gradient, the metric, and the rule's state.
+        states = PRESETS[self.plan.rule].kernel.states
+        self._arrays = [np.zeros(task.size) for _ in range(4 + len(states))]
+        self.move_to(task, start)
+        self._reset_metric(task)
+
+    def move_to(self, task: Task, model: Array) -> None:
+        """Go on from the nearest point of the set to `model`, with a new average."""
+        self.take_order(task)
+        self._samples = 0
+        for own in self._arrays[:2]:
+            own[...] = model
+        self._project(task)
+        self._shift(task, self.means)
+
+    def _project(self, task: Task) -> None:
+        for model in self._arrays[:2] if task.project is not None else ():
+            w = task.data.unpack(model)[0]
+            w[...] = nearest_point(task.project, w.reshape(task.set_shape))  # type: ignore[arg-type]
+
+    def _shift(self, task: Task, means: Array) -> None:
+        for model in self._arrays[:2]:
+            coefficients, intercepts = task.data.unpack(model)
+            intercepts += np.einsum("kj,j->k", coefficients, means)
+
+    def _reset_metric(self, task: Task) -> None:
+        """A coefficient that no row has touched feels the penalty as under plain SGD."""
+        if self.plan.rule not in _FIRST_STEP or self._clock[0] == 0:
+            task.data.unpack(self._arrays[3])[0][...] = self.units**2
+
+    def take_order(self, task: Task) -> None:
+        """A stream may change between dense and sparse."""
+        if self._order != task.data.order:
+            for model in self._arrays:
+                old = model[: -task.outputs].reshape((task.outputs, -1), order=self._order)
+                model[: -task.outputs] = old.flatten(task.data.order)
+            self._order = task.data.order
+
+    def model(self, task: Task, averaged: bool = True) -> Array:
+        self.take_order(task)
+        model = self._arrays[1 if averaged and self._samples else 0].copy()
+        coefficients, intercepts = task.data.unpack(model)
+        intercepts -= np.einsum("kj,j->k", coefficients, self.means)
+        return model
+
+    def tune(self, task: Task) -> None:
+        """Choose the features' units and centres, and from those a rate that is just stable."""
+        if self.plan.lr is not None:
+            return
+        if np.count_nonzero(task.weights) >= ROWS_TO_CENTRE:
+            self.centre_on(task, *task.centre)
+        squares = task.columns.entry_squares(self.means)
+        self.set_units(task, measured := np.flatnonzero(squares), units_for(squares[measured]))
+        self.choose_rate(task, self.top_eigenvalue(task))
+
+    def centre_on(self, task: Task, means: Array, centred: Array) -> None:
+        self._shift(task, means - self.means)
+        self.means, self._centred = means, centred
+
+    def set_units(self, task: Task, columns: Array, units: Array) -> None:
+        self.units[columns] = units
+        if self.plan.rule not in _FIRST_STEP or self._clock[0] == 0:
+            task.data.unpack(self._arrays[3])[0][:, columns] = units**2
+
+    def scale_gradients(self, task: Task, factor: Array | float, columns: Array | None) -> None:
+        """Give the rule the state of gradients `factor` times as large, in some columns or all."""
+        for state, array in zip(
+            PRESETS[self.plan.rule].kernel.states, self._arrays[4:], strict=True
+        ):
+            if columns is None:
+                array *= factor**state.degree
+            else:
+                task.data.unpack(array)[0][:, columns] *= factor**state.degree
+
+    def scale_coefficients(self, task: Task, factors: Array, columns: Array) -> None:
+        for model in self._arrays[:2]:
+            task.data.unpack(model)[0][:, columns] *= factors
+        self._project(task)
+
+    def choose_rate(
+        self, task: Task, top: float, typical: float | None = None, weight: float = 1.0
+    ) -> None:
+        """`typical` is the mean squared norm of a stream's rows in these units.
+
+        `weight` is as for `epoch`.
+        """
+        adaptive, count = self.plan.rule in _FIRST_STEP, int(np.count_nonzero(task.weights))
+        if typical is None or not adaptive:
+            norms = task.data.matrix.row_norms(self.units**2, self.means) + task.fit_intercept
+            typical = max(typical or 0, weight * task.mean(norms))
+        typical = typical or 1.0
+        top = max(top, typical / count)  # No sample of the rows has less.
+        if adaptive:
+            self.rate = _FIRST_STEP[self.plan.rule] * task.score_scale / math.sqrt(typical * top)
+            return
+        # A loss whose slope has no bound blows up on its largest row. The others only jitter.
+        largest = float(np.max(norms * task.weights)) * count * weight
+        noise = max(largest, typical) if task.loss.steepest == math.inf else typical
+        momentum = PRESETS[self.plan.rule].settings.get("momentum", 0)
+        noise /= min(self.plan.batch_size, count) * (1 - momentum)
+        self.rate = 1 / (task.stiffness * (top * max(weight, 1) + noise))
+
+    def top_eigenvalue(self, task: Task) -> float:
+        """Of the second moments of the centred, scaled rows, by the power method on a sample."""
+        rows = np.flatnonzero(task.weights)
+        rows = rows[:: 1 + len(rows) // 2000].copy()
+        ones = np.ones(task.data.rows)
+        term = _core.DataTerm(task.data.matrix, "squared", 0, 1, 0 * ones, ones / len(rows))
+        v, length = np.ones(task.data.columns + 1), 0.0
+        for _ in range(6):
+            model, image = v / _core.distance(v), np.zeros_like(v)
+            model[:-1] *= self.units
+            model[-1] = model[-1] * task.fit_intercept - _core.dot(model[:-1], self.means)
+            term.run(_core.Link.loss, model, image, rows)
+            v = np.append((image[:-1] - image[-1] * self.means) * self.units, image[-1])
+            v[-1] *= task.fit_intercept
+            if (length := _core.distance(v)) == 0:
+                break
+        return length or 1.0
+
+    def epoch(self, task: Task, rows: Array, factor: float, weight: float = 1.0) -> None:
+        """One pass over these rows, in their order, at `factor` times the automatic rate.
+
+        `weight` is their mean weight over that of the whole stream. It scales loss and penalty.
+        """
+        self.take_order(task)
+        size, data = min(self.plan.batch_size, len(rows)), task.data
+        per_batch = size * max(data.stored / data.rows, 1)
+        # Averaging reads every coefficient, so it samples as often as the batches pay for that.
+        every = math.ceil(data.columns / per_batch) if data.is_sparse else 1
+        work = per_batch + (0 if task.is_separable else data.columns)
+        span, project = size * math.ceil(_SLICE / work / task.outputs), self._set(task)
+        preset = PRESETS[self.plan.rule]
+        group = Settings(preset.rule, {**PER_ARRAY_DEFAULTS, **preset.settings}).group
+        for first in range(0, len(rows), span):
+            part, taken = rows[first : first + span], int(self._clock[0])
+            steps = range(taken, taken + math.ceil(len(part) / size))
+            if callable(lr := self.plan.lr):
+                rates = np.array([number(f"lr({t})", lr(t), at_least=0) for t in steps])
+            else:
+                rates = np.full(len(steps), self.rate * factor if lr is None else lr)
+            task.term.descend(
+                part,
+                size,
+                weight * len(rows),
+                rates,
+                self._average_weights(steps, every),
+                group,
+                self._clock,
+                weight * task.l1,
+                weight * task.l2,
+                task.fit_intercept,
+                self._arrays,
+                self.units,
+                self.means,
+                self._centred,
+                project,
+            )
+        self.rows_seen += len(rows)
+
+    def _average_weights(self, steps: range, every: int) -> Array:
+        average, weights = self.plan.average, np.zeros(len(steps))
+        if average is False:
+            return weights
+        if isinstance(average, Average):
+            wanted = np.array([average._weight(t + 1) for t in steps])
+        else:  # Polynomial decay (Shamir and Zhang, 2013), which forgets the first iterates.
+            wanted = 4 / (np.array(steps) + 4.0)
+        firsts = np.arange(0, len(steps), every)
+        lasts = np.minimum(firsts + every, len(steps)) - 1
+        weights[lasts] = 1 - np.multiply.reduceat(1 - wanted, firsts)
+        self._samples += int(np.count_nonzero(weights))
+        return weights
+
+    def _set(self, task: Task) -> Any:
+        if task.project is None:
+            return None
+        w, metric = (task.data.unpack(self._arrays[k])[0].reshape(task.set_shape) for k in (0, 3))
+        if known := built_in(task.project):
+            return known._fit(w)
+        old = w.copy()
+        project = OwnProjection(task.project, w, metric, lambda: old)
+
+        def project_and_remember() -> None:
+            project()
+            old[...] = w
+
+        return project_and_remember
+
+
+def units_for(squares: Array) -> Array:
+    """What brings entries of these mean squares to 1. The floor keeps the unit's square finite."""
+    return np.asarray(1 / np.sqrt(np.maximum(squares, 1e-200)))
+
+
+def diverged(lr: object) -> FloatingPointError:
+    return FloatingPointError(
+        f"training diverged with lr={lr!r}; lower it, or use lr='auto', which also scales features"
+    )

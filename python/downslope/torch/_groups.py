@@ -1,0 +1,65 @@
+"""A parameter group's dict, followed from step to step."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
+
+import torch
+
+from downslope._engine.rules import Number, Rule
+from downslope._engine.settings import PER_ARRAY_DEFAULTS, WHOLE_STEP_DEFAULTS, Settings
+
+DEFAULTS: Mapping[str, Any] = {
+    **PER_ARRAY_DEFAULTS,
+    **{name: value for name, value in WHOLE_STEP_DEFAULTS.items() if name != "overrides"},
+    "on_nonfinite": "propagate",
+}
+WHOLE_STEP = ("clip_norm", "track", "on_nonfinite")
+# In a group that averages, the optimizer's steps so far. Wrappers such as ZeRO save the groups and
+# the parameters' state and nothing else, and no parameter need have taken every step.
+AVERAGE_STEP = "average_step"
+
+_STRUCTURAL = ("project", "average", "state_dtype", "differentiable", *WHOLE_STEP)
+_RATE = Number(0.0)
+
+ChooseRule: TypeAlias = Callable[[Mapping[str, Any]], Rule]
+
+
+class BoundGroup:
+    """Schedulers may change a group's numbers between steps, to values that PyTorch never checks.
+
+    Keys that are not the optimizer's belong to other people, and are never looked at.
+    """
+
+    def __init__(self, group: dict[str, Any], choose_rule: ChooseRule, strict: bool = False):
+        self.group, self._choose_rule, self.keywords = group, choose_rule, {**DEFAULTS, **group}
+        if self.keywords.get("differentiable"):
+            raise ValueError("differentiable=True is not supported: the step runs outside autograd")
+        rule = choose_rule(self.keywords)
+        self.settings = Settings(rule, self.keywords, strict)
+        _RATE.read("lr", group["lr"], strict=False)
+        self._names = (*DEFAULTS, *rule.settings, "differentiable", "decoupled_weight_decay")
+        self._seen: list[Any] | None = None
+
+    def follow(self) -> bool:
+        """Take the group's numbers. False if its parameters have to be bound again."""
+        values = list(map(self.group.get, self._names))
+        if values != self._seen:
+            keywords, settings = {**DEFAULTS, **self.group}, self.settings
+            kernel = self._choose_rule(keywords).kernel(keywords, strict=False)
+            if kernel.structure != settings.kernel.structure or any(
+                keywords.get(name) != self.keywords.get(name) for name in _STRUCTURAL
+            ):
+                return False
+            settings.retune(kernel, keywords)
+            self._seen = values if all(map(_is_immutable, values)) else None
+        return True
+
+    def begin_step(self, steps: int) -> None:
+        lr = self.group["lr"]
+        self.settings.begin_step(steps, lr if type(lr) is float else _RATE.read("lr", lr, False))
+
+
+def _is_immutable(value: object) -> bool:
+    if isinstance(value, tuple):
+        return all(map(_is_immutable, value))
+    return not isinstance(value, list | torch.Tensor) and not hasattr(value, "__setitem__")

@@ -1,0 +1,55 @@
+"""State dicts that torch.optim's classes, `torch.load` and PyTorch's wrappers can all read."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from downslope import averaging, sets
+from downslope.torch._groups import AVERAGE_STEP, DEFAULTS
+
+_OBJECTS = ("project", "average")
+_EXACT_IN_FLOAT32 = 2**24
+
+# ZeroRedundancyOptimizer saves its own copy of the groups, with these objects in them. They hold
+# plain data and run no code of the file's, so `torch.load` may build them at its default settings.
+torch.serialization.add_safe_globals(
+    [getattr(m, name) for m in (averaging, sets) for name in m.__all__ if name != "ConvexSet"]
+)
+
+
+def export(saved: dict[str, Any]) -> None:
+    """Turn what `Optimizer.state_dict` has gathered into plain data, in place.
+
+    An empty dict stands for what is left out. torch.distributed.checkpoint needs every key of a
+    group when it flattens one, and writes and expects nothing on disk for an empty dict.
+    """
+    for group in saved["param_groups"]:
+        if not getattr(group.get("average"), "_counts_steps", False) and AVERAGE_STEP in group:
+            group[AVERAGE_STEP] = {}
+        group.update({name: {} for name in _OBJECTS if name in group})
+    own = {key for group in saved["param_groups"] for key in group["params"]}
+    for key in own & saved["state"].keys():
+        entries = saved["state"][key] = dict(saved["state"][key])
+        if isinstance(step := entries.get("step"), torch.Tensor) and step.is_cpu:
+            dtype = torch.float32 if step < _EXACT_IN_FLOAT32 else torch.float64
+            entries["step"] = step.to(dtype, copy=True)
+
+
+def complete_group(
+    old: Mapping[str, Any], new: dict[str, Any], defaults: Mapping[str, Any]
+) -> None:
+    """Give a loaded group what the saved one left out."""
+    for name in (*_OBJECTS, AVERAGE_STEP):
+        if isinstance(new.get(name), dict):
+            del new[name]
+    for name in old.keys() & (DEFAULTS.keys() | defaults.keys()):
+        new.setdefault(name, old[name])
+    if new.get("average") is not None:
+        new.setdefault(AVERAGE_STEP, 0)
+
+
+def entries_of(optimizer: torch.optim.Optimizer) -> Iterator[dict[str, Any]]:
+    """The state of each parameter that has some. Other keys of `state` are other people's."""
+    params = (param for group in optimizer.param_groups for param in group["params"])
+    return filter(None, map(optimizer.state.get, params))
