@@ -1,5 +1,6 @@
 """What several test files share."""
 
+import io
 import os
 import subprocess
 import sys
@@ -95,3 +96,8 @@ class _Torch:
 
 
 torch = _Torch()
+
+
+def through_a_file(state):
+    torch.save(state, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)

@@ -128,7 +128,7 @@ def test_rows_of_a_matrix_step_as_separate_arrays(kind, order, rng):
 def test_a_bad_gradient_cannot_poison_a_projection(name):
     region, w = SETS[name](5), np.ones(5)
     opt = ds.Adam(w, project=region)
-    with pytest.raises(FloatingPointError):
+    with pytest.raises(FloatingPointError, match="NaN or infinite"):
         opt.step([1, np.nan, 1, np.inf, 1])
     assert np.isfinite(w).all()
     before = everything(opt)

@@ -1,6 +1,7 @@
 """Every code block of the manual runs, every link leads somewhere, and every example works."""
 
 import re
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -59,3 +60,25 @@ def test_examples(name, expected, tmp_path):
 def test_a_missing_extra_is_named(module, package, code):
     done = run_python(f"import sys; sys.modules['{module}'] = None; {code}", check=False)
     assert done.stderr.endswith(f"pip install {package}\n")
+
+
+PUBLIC_MODULES = ["", "schedules", "sets", "stop", "losses", "init", "diagnostics", "line_search"]
+
+
+@pytest.mark.parametrize("module", [*PUBLIC_MODULES, "linear", "torch", "distributed"])
+def test_the_examples_in_docstrings(module):
+    code = f"""
+        module = getattr(ds, {module!r}) if {module!r} else ds
+        names = {{"np": np, "ds": ds}}
+        if {module!r} == "torch":
+            names |= {{"torch": __import__("torch"), "dt": module}}
+        runner, finder = doctest.DocTestRunner(), doctest.DocTestFinder()
+        for name in module.__all__:
+            item = getattr(module, name)
+            if callable(item) and item.__module__.startswith("downslope"):
+                assert item.__doc__, name
+                for example in finder.find(item, name, module=False, globs=names):
+                    runner.run(example)
+        print("failures:", runner.failures)
+    """
+    assert run_python(f"import doctest\n{textwrap.dedent(code)}") == "failures: 0"

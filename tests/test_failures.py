@@ -80,6 +80,7 @@ def test_a_kink_is_not_mistaken_for_a_minimum(method, given, seed):
         jac=(lambda x: matrix.T @ np.sign(matrix @ (x - answer))) if given else None,
         max_iter=300,
     )
+    assert result.fun < result.history["fun"][0]
     assert not result.success or result.fun < 1e-3
 
 

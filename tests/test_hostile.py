@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import inspect
 
 import numpy as np
 import pytest
@@ -12,7 +13,9 @@ import downslope as ds
 from downslope.linear import LinearClassifier, LinearRegressor
 from support import LOCAL_METHODS, RULES, build, everything, run_python, shifted
 
-REFUSALS = (TypeError, ValueError, IndexError, FloatingPointError)
+REFUSALS = (TypeError, ValueError, FloatingPointError)
+# What an error says when it comes from inside, and not from a check on the caller's input.
+INTERNAL = ("a kernel was", "incompatible", "domain error", "broadcast together", "operand type")
 DTYPES = ["f4", "f8", "f4", "f8", ">f8", "f2", "g", "i1", "i8", "u2", "u8", "?", "c8", "O", "U3"]
 EXTREMES = [np.nan, np.inf, -np.inf, 0, 1e-320, 1e-42, 3e38, -1e308, 2**31, -1]
 JUNK = [None, "1", b"", {}, [], [[]], [1, [2]], 1j, -1, 0, 0.5, 2**70, np.nan, True, len, object()]
@@ -65,8 +68,11 @@ def refusing_clearly():
     try:
         with np.errstate(all="ignore"):
             yield
+    except IndexError as error:
+        if not str(error).startswith("row index"):
+            raise
     except REFUSALS as error:
-        if any(text in str(error) for text in ("a kernel was", "incompatible", "domain error")):
+        if any(text in str(error) for text in INTERNAL):
             raise
 
 
@@ -147,7 +153,7 @@ def test_sets_and_losses(seed, isa):
 
 @seeds
 def test_minimize(seed):
-    rng = np.random.default_rng(seed)
+    rng, ran, solved = np.random.default_rng(seed), 0, 0
     for _ in range(250):
         shape, scale, fault = some_shape(rng)[:2], pick(rng, [1, 1e-200, 1e200, 0]), rng.random()
 
@@ -170,7 +176,12 @@ def test_minimize(seed):
                 constraints=pick(rng, [(), (), limit]),
                 max_iter=20,
             )
-            assert not result.success or np.isfinite([result.fun, *result.x.flat]).all()
+            ran += 1
+            if result.success:
+                assert np.isfinite([result.fun, *result.x.flat]).all()
+                solved += np.allclose(result.x, 1, atol=1e-3) and result.x.size > 0
+    assert ran > 50
+    assert solved > 2
 
 
 @seeds
@@ -216,24 +227,29 @@ def test_linear_models(seed, isa):
 @pytest.mark.parametrize(
     "call",
     [
-        *(getattr(module, name) for module in (ds.schedules, ds.stop) for name in module.__all__),
+        *(getattr(ds.schedules, name) for name in ds.schedules.__all__ if name != "Schedule"),
+        *(getattr(ds.stop, name) for name in ds.stop.__all__ if name != "StoppingRule"),
         *(getattr(ds.init, name) for name in ds.init.__all__),
-        *(getattr(ds.diagnostics, name) for name in ds.diagnostics.__all__),
+        *(getattr(ds.diagnostics, name) for name in ds.diagnostics.__all__ if name.islower()),
         *(ds.line_search.Wolfe, ds.line_search.Exact().search, ds.EMA, ds.SWA, ds.Polyak),
         *(ds.set_num_threads, ds.train, ds.scipy_method, ds.Inequality, ds.Monitor().update),
     ],
     ids=lambda call: call.__name__,
 )
 def test_junk_arguments(call, rng):
-    """Any other exception, or a crash, fails."""
-    refused = 0
+    """Each call has as many arguments as the signature needs, so only their values are refused."""
+    parameters = inspect.signature(call).parameters.values()
+    positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    least, refused = max(sum(p.default is p.empty for p in positional), 1), 0
     for _ in range(300):
         pool = [*JUNK, hostile(rng, (2, 2)), hostile(rng, (2,)), (2, 3), 1, 3]
+        arguments = [pick(rng, pool) for _ in range(rng.integers(least, len(positional) + 1))]
+        inspect.signature(call).bind(*arguments)
         with refusing_clearly():
             refused += 1
-            call(*(pick(rng, pool) for _ in range(rng.integers(1, 4))))
+            call(*arguments)
             refused -= 1
-    assert refused > 0
+    assert refused > 50
 
 
 @pytest.mark.memory

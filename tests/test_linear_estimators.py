@@ -198,22 +198,39 @@ def test_a_short_run_warns_with_the_gap(capsys):
 
 @three_families
 def test_ctrl_c_is_prompt_and_keeps_the_model(solver):
+    """The signal comes from another thread, in the middle of a fit that would never end."""
     code = f"""
-        import signal
-        signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
-        X = np.random.default_rng(0).standard_normal((2000, 50))
-        model = ds.linear.LinearClassifier(solver="{solver}", max_iter=10**9, tol=None)
+        import os, signal, threading, time
         from downslope.linear import _fit
-        record = _fit.Monitor._record
-        def interrupt(self, *args):
-            return record(self, *args) or signal.raise_signal(signal.SIGINT)
-        _fit.Monitor._record = interrupt
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
+        rng = np.random.default_rng(0)
+        X = rng.standard_normal((20_000, 50))
+        y = X[:, 0] + rng.logistic(size=len(X)) / 5 > 0
+        model = ds.linear.LinearClassifier(solver="{solver}", max_iter=10**9, tol=None)
+        started, sent, iterate = threading.Event(), [], _fit.iterate
+
+        def endless(solver, *arguments):
+            iterate(solver, *arguments[:1], 3, False)
+            started.set()
+            while True:
+                solver.advance()
+
+        def interrupt():
+            started.wait()
+            time.sleep(0.05)
+            sent.append(time.process_time())
+            os.kill(os.getpid(), signal.SIGINT)
+
+        _fit.iterate = endless
+        threading.Thread(target=interrupt).start()
         try:
-            model.fit(X, X[:, 0] > 0)
+            model.fit(X, y)
         except KeyboardInterrupt:
-            print(model.n_iter_, model.score(X, X[:, 0] > 0) > 0.8)
+            print(time.process_time() - sent[0], model.score(X, y))
     """
-    assert run_python(code) == "1 True"
+    delay, accuracy = map(float, run_python(code).split())
+    assert delay < 2  # Seconds of the process's own CPU time, which a busy machine leaves alone.
+    assert accuracy > 0.8
 
 
 def damaged(form, name, place, value):

@@ -205,7 +205,7 @@ def test_propagate_passes_nan_through_every_stage(rule, dtype, isa):
 
 def test_a_gradient_too_large_for_float32_is_not_finite():
     w = np.zeros(2, np.float32)
-    with pytest.raises(FloatingPointError):
+    with pytest.raises(FloatingPointError, match="NaN or infinite"):
         ds.SGD(w, lr=1).step([1e300, 1])
     assert w.tolist() == [0, -1]
 

@@ -20,9 +20,10 @@ def launch(*command):
     return done.stdout
 
 
-def test_ddp_zero_and_fsdp2_give_the_result_of_one_process():
+def test_ddp_zero_and_fsdp2_give_the_result_of_one_process(tmp_path):
     options = "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"
-    assert launch(TOOLS / "torchrun", *options, TESTS / "ranks/on_gloo.py").count("agrees") == 2
+    output = launch(TOOLS / "torchrun", *options, TESTS / "ranks/on_gloo.py", tmp_path)
+    assert output.count("agrees") == 2
 
 
 def test_mpi_gives_the_result_of_one_process():

@@ -63,7 +63,7 @@ def test_many_repeats_add_up_without_loss():
 
 def test_a_bad_value_keeps_its_entry():
     table = np.zeros((3, 2))
-    with pytest.raises(FloatingPointError):
+    with pytest.raises(FloatingPointError, match="NaN or infinite"):
         ds.SGD(table, lr=1).step(ds.Rows([2], [[np.nan, 1]]))
     assert table.tolist() == [[0, 0], [0, 0], [0, -1]]
 

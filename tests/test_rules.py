@@ -1,10 +1,13 @@
 """The update rules, against torch.optim and against plain float64 formulas."""
 
+import inspect
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
 import downslope as ds
+from downslope._engine.rules import RULES as REGISTRY
 from support import RULES, build, every_rule, everything, shifted, torch
 
 TORCH_NAMES = {ds.AdaGrad: "Adagrad", ds.RMSProp: "RMSprop"}
@@ -180,3 +183,9 @@ def test_centered_rmsprop_survives_cancellation(isa):
     for _ in range(50):
         opt.step(np.full(70, 0.3, np.float32))
     assert np.isfinite(w).all()
+
+
+@pytest.mark.parametrize("name", REGISTRY)
+def test_a_class_has_the_settings_and_defaults_of_its_entry_in_the_registry(name):
+    _, _, *own, _ = inspect.signature(getattr(ds, name)).parameters.values()
+    assert {p.name: p.default for p in own} == REGISTRY[name].defaults

@@ -2,7 +2,6 @@
 
 import copy
 import inspect
-import io
 
 import numpy as np
 import pytest
@@ -15,7 +14,7 @@ from torch.testing import assert_close
 
 import downslope as ds
 import downslope.torch as dt
-from support import needs_openmp, run_python
+from support import needs_openmp, run_python, through_a_file
 
 CASES = [
     ("SGD", {"lr": 0.05, "weight_decay": 0.01}),
@@ -68,11 +67,6 @@ def pair(name, keywords):
     for library in (dt, torch.optim):
         net = Net()
         yield net, getattr(library, name)(net.parameters(), **copy.deepcopy(keywords))
-
-
-def through_a_file(state):
-    torch.save(state, file := io.BytesIO())
-    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
 
 
 @pytest.mark.parametrize("name", dt.__all__[:5])
@@ -260,7 +254,7 @@ def test_bad_parameters_and_arguments():
     with pytest.raises(TypeError, match="no keyword 'clip'"):
         dt.Adam([good], clip=1)
     good.grad[0] = torch.nan
-    with pytest.raises(FloatingPointError):
+    with pytest.raises(FloatingPointError, match="NaN or infinite"):
         dt.SGD([good], on_nonfinite="raise").step()
     dt.SGD([good]).step()
     assert good.isnan().tolist() == [True, False]
@@ -296,29 +290,3 @@ def test_one_pool_of_threads_in_either_import_order(order):
     """
     same, compiler = run_python(code, imports=f"import os, {order}").split()[:2]
     assert same == "True" or compiler != "GNU"  # Clang brings an OpenMP runtime of its own.
-
-
-@pytest.mark.filterwarnings("ignore")
-def test_hugging_faces_trainer_trains_and_resumes(tmp_path):
-    import transformers
-
-    def run(library, resume=None):
-        torch.manual_seed(0)
-        dropouts = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
-        config = transformers.GPT2Config(vocab_size=20, n_embd=16, n_layer=1, n_head=2, **dropouts)
-        texts = [(torch.arange(12) + start) % 20 for start in range(32)]
-        trainer = transformers.Trainer(
-            transformers.GPT2LMHeadModel(config),
-            transformers.TrainingArguments(
-                tmp_path / library.__name__, max_steps=40, save_steps=20, use_cpu=True, report_to=[]
-            ),
-            train_dataset=[{"input_ids": text, "labels": text} for text in texts],
-            optimizer_cls_and_kwargs=(library.AdamW, {"lr": 0.02, "eps": 1e-5}),
-        )
-        trainer.train(resume)
-        return trainer.model(texts[0][None], labels=texts[0][None]).loss.item()
-
-    ours = run(dt)
-    assert ours < 1
-    assert ours == pytest.approx(run(torch.optim), rel=1e-3)
-    assert ours == pytest.approx(run(dt, str(tmp_path / "torch.optim/checkpoint-20")), rel=1e-3)

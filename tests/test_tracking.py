@@ -207,3 +207,26 @@ def test_train_with_bad_batches_and_ctrl_c():
         ds.train(opt, lambda i: 1.0, n)
     with pytest.raises(ValueError, match="batch_size"):
         ds.train(opt, batch_fn, n, batch_size=0)
+
+
+def test_reading_a_long_history_in_every_step_stops_copying_it():
+    monitor = ds.Monitor()
+    for k in range(5000):
+        monitor.update(1 / (k + 1))
+        assert monitor.history.fun[-1] == 1 / (k + 1)
+    first, second = monitor.history.fun, monitor.history.fun
+    assert np.shares_memory(first, second)
+    assert not first.flags.writeable
+
+
+def test_a_stopping_rule_of_ones_own():
+    class Budget:
+        def check(self, history):
+            return Status.MAX_ITER if history.nfev[-1] >= 10 else None
+
+    result = ds.minimize(lambda x: np.sum(x**4), [1.0, 2.0], jac=lambda x: 4 * x**3, stop=Budget())
+    assert (result.status, result.message) == (Status.MAX_ITER, "The rule Budget ended the run.")
+    assert result.history.nfev[-2] < 10 <= result.nfev
+    Budget.check = lambda self, history: True
+    with pytest.raises(TypeError, match=r"Budget.check must return a ds.Status or None"):
+        ds.minimize(np.square, 1.0, stop=Budget())

@@ -1,10 +1,16 @@
 """Run by torchrun. Each wrapper must give the weights of one process that sees the whole batch."""
 
+import sys
+from pathlib import Path
+
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed import checkpoint
 from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
     get_optimizer_state_dict,
     set_optimizer_state_dict,
 )
@@ -15,6 +21,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import downslope as ds
 import downslope.torch as dt
+from support import through_a_file
 
 dist.init_process_group("gloo")
 rank, mesh = dist.get_rank(), init_device_mesh("cpu", (2,))
@@ -42,8 +49,8 @@ for keywords in (
     {"project": ds.sets.Box(-0.2, 0.2), "l1": 0.01},
 ):
     keywords["lr"] = 0.05
-    whole = dt.AdamW((net := model()).parameters(), **keywords)
-    expected = train(net, whole, slice(None))
+    whole = dt.AdamW((plain := model()).parameters(), **keywords)
+    expected = train(plain, whole, slice(None))
 
     net = DistributedDataParallel(model())
     torch.testing.assert_close(train(net, dt.AdamW(net.parameters(), **keywords)), expected)
@@ -63,6 +70,56 @@ for keywords in (
     torch.testing.assert_close(train(net, resumed, steps=range(3, 6)), expected)
     assert resumed.last_step.grad_norm == pytest.approx(whole.last_step.grad_norm)
     torch.testing.assert_close([mean.full_tensor() for mean in resumed.averaged], whole.averaged)
+    if "average" in keywords:  # A forward pass leaves gathered weights behind.
+        net(X[0])
+        with resumed.use_averaged(), whole.use_averaged():
+            torch.testing.assert_close(net(X[0]), plain(X[0]))
+        torch.testing.assert_close(net(X[0]), plain(X[0]))
+
+
+def heads_take_turns(pause):
+    heads = [nn.Parameter(torch.ones(3)), nn.Parameter(torch.ones(3))]
+    keywords = {"lr": 0.1, "average": ds.Polyak(1), "project": ds.sets.Box(0, np.ones(3))}
+    zero = ZeroRedundancyOptimizer(heads, dt.Adam, **keywords)
+    for step in range(9):
+        heads[step % 2].grad, heads[1 - step % 2].grad = torch.ones(3), None
+        zero.step()
+        if step == pause:
+            zero.consolidate_state_dict()
+            saved = [through_a_file(zero.state_dict()) if rank == 0 else None]
+            dist.broadcast_object_list(saved)
+            zero = ZeroRedundancyOptimizer(heads, dt.Adam, **keywords)
+            zero.load_state_dict(saved[0])
+    return heads, zero.optim.averaged
+
+
+torch.testing.assert_close(heads_take_turns(4), heads_take_turns(None))
+
+
+def through_a_checkpoint(pause, flatten, keywords, lose_the_count=False):
+    options = StateDictOptions(flatten_optimizer_state_dict=flatten)
+    net = fully_shard(model(), mesh=mesh)
+    train(net, opt := dt.AdamW(net.parameters(), 0.05, **keywords), steps=range(3))
+    if pause:
+        folder = Path(sys.argv[1]) / f"{flatten}{lose_the_count}{keywords['average']}"
+        saved = get_optimizer_state_dict(net, opt, options=options)
+        if lose_the_count:
+            del saved["param_groups"][0]["average_step"]
+        checkpoint.save(saved, checkpoint_id=folder)
+        opt = dt.AdamW(net.parameters(), 0.0, **keywords)
+        state = get_optimizer_state_dict(net, opt, options=options)
+        planner = checkpoint.DefaultLoadPlanner(allow_partial_load=lose_the_count)
+        checkpoint.load(state, checkpoint_id=folder, planner=planner)
+        set_optimizer_state_dict(net, opt, state, options=options)
+    return train(net, opt, steps=range(3, 6)), [mean.full_tensor() for mean in opt.averaged]
+
+
+for average in (ds.EMA(0.5), ds.Polyak(1)):
+    keywords = {"average": average, "project": ds.sets.Box(-1, 1)}
+    expected = through_a_checkpoint(False, False, keywords)
+    torch.testing.assert_close(through_a_checkpoint(True, False, keywords), expected)
+    torch.testing.assert_close(through_a_checkpoint(True, True, keywords), expected)
+    torch.testing.assert_close(through_a_checkpoint(True, False, keywords, True), expected)
 
 with pytest.raises(ValueError, match="ties together entries on different ranks"):
     train(net, dt.SGD(net.parameters(), project=ds.sets.L2Ball()))

@@ -9,6 +9,7 @@ from scipy import sparse
 import downslope as ds
 from downslope.distributed import DataParallel, fit
 from linear_references import CLASSES, CLASSIFIERS, REGRESSORS, TARGETS, X, estimator, targets
+from support import shifted
 
 
 class Counting(MPI.Intracomm):
@@ -47,7 +48,7 @@ for name, array in alone.params.items():
 grads = loss_and_gradients(shared.params, mine)[1]
 with pytest.raises(ValueError, match=r"gradient of parameter 'w' has shape \(3,\)"):
     shared.step({**grads, "w": np.ones(3)} if rank else grads)
-with pytest.raises(FloatingPointError):
+with pytest.raises(FloatingPointError, match="NaN or infinite"):
     shared.step({**grads, "w": np.full(12, np.nan)} if rank else grads)
 assert shared.steps == 10
 with pytest.raises(ValueError, match="disagree on the parameters"):
@@ -81,4 +82,36 @@ with pytest.raises(ValueError, match="NaN"):
     fit(estimator("hinge"), X * (np.nan if rank else 1), CLASSES, comm)
 with pytest.raises(ValueError, match="disagree on the number of features"):
     fit(estimator("hinge"), X[:, rank:], CLASSES, comm)
+
+for empty in (np.empty((0, 12)), np.empty((0, 12), np.float32), sparse.csr_array((0, 12))):
+    split = fit(estimator("squared_error"), empty if rank else X, [] if rank else TARGETS, comm)
+    assert_allclose(split.coef_, estimator("squared_error").fit(X, TARGETS).coef_, atol=1e-3)
+
+warm = estimator("squared_error", warm_start=True).fit(X, TARGETS * (1 + 100 * rank))
+assert_allclose(fit(warm, X[mine], TARGETS[mine], comm).coef_, split.coef_, atol=1e-3)
+assert_array_equal(*comm.allgather(warm.coef_))
+
+with pytest.raises(ValueError, match="disagree on the setting momentum"):
+    DataParallel(ds.SGD(np.ones(2), momentum=0.5 + 0.1 * rank), comm)
+for rate in (0.1 + rank, lambda t: 0.1 + rank):
+    drifting = DataParallel(ds.SGD(np.ones(2), rate), comm)
+    with pytest.raises(ValueError, match="disagree on the lr"):
+        drifting.step(np.ones(2))
+    assert drifting.params.tolist() == [1, 1]
+
+
+def fails_on_rank_1(indices):
+    if rank == 1 and shared.steps > 35:
+        raise OSError("the shard is gone")
+    return loss_and_gradients(shared.params, rows[indices])
+
+
+with pytest.raises(OSError if rank else RuntimeError, match="the shard is gone"):
+    ds.train(shared, fails_on_rank_1, len(rows))
+assert shared.steps == 36
+
+unaligned = DataParallel(ds.SGD(shifted(np.zeros(3, np.float32), 1), 1), comm)
+for weight in (1e5, 1e38, 1e-40):
+    unaligned.step(np.full(3, 100 + 100 * rank, np.float16), weight=weight)
+assert_allclose(unaligned.params, -450)
 print(f"rank {rank} agrees")
