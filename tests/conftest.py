@@ -28,3 +28,12 @@ def isa(request):
 def _default_threads():
     yield
     ds.set_num_threads(None)
+
+
+@pytest.fixture
+def torch_in_float64():
+    """PyTorch keeps a rule's scalars, such as NAdam's product, in its default dtype."""
+    torch = pytest.importorskip("torch")
+    torch.set_default_dtype(torch.float64)
+    yield
+    torch.set_default_dtype(torch.float32)

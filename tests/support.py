@@ -12,7 +12,7 @@ import pytest
 import downslope as ds
 from downslope import _core
 
-# One row for each kernel and switch: the class, and keywords that torch.optim shares.
+# One row for each kernel and switch: the class, and keywords that its reference shares.
 RULES = {
     "sgd": (ds.SGD, {}),
     "momentum": (ds.SGD, {"momentum": 0.9}),
@@ -28,13 +28,62 @@ RULES = {
     "amsgrad": (ds.Adam, {"amsgrad": True, "betas": (0.8, 0.9), "eps": 1e-4}),
     "adamw": (ds.AdamW, {}),
 }
-every_rule = pytest.mark.parametrize("rule", RULES)
+RULES |= {
+    "adadelta": (ds.Adadelta, {"rho": 0.8}),
+    "adamax": (ds.Adamax, {}),
+    "nadam": (ds.NAdam, {"momentum_decay": 0.1}),
+    "nadamw": (ds.NAdam, {"decoupled_weight_decay": True}),
+    "radam": (ds.RAdam, {}),
+    "radamw": (ds.RAdam, {"betas": (0.8, 0.9), "decoupled_weight_decay": True}),
+    "asgd": (ds.ASGD, {"t0": 2, "lambd": 1e-6}),
+    "rprop": (ds.Rprop, {"step_sizes": (1e-6, 0.05)}),
+}
+IN_TORCH = list(RULES)
+RULES |= {"lion": (ds.Lion, {}), "schedule-free": (ds.ScheduleFreeAdamW, {"warmup_steps": 2})}
+ENTRYWISE = list(RULES)
+RULES |= {
+    "rowwise": (ds.AdaGrad, {"rowwise": True}),
+    "adafactor": (ds.Adafactor, {}),
+    "lamb": (ds.LAMB, {}),
+    "muon": (ds.Muon, {}),
+}
+# The shared keywords that a rule refuses. "set" is any but a box.
+REFUSED = {
+    "asgd": {"state_dtype"},
+    "rprop": {"l1", "set", "schedule"},
+    "muon": {"l1", "set", "vector"},
+    "schedule-free": {"l1", "project", "set", "average"},
+}
+
+
+def rules_with(*needs, among=RULES):
+    return [rule for rule in among if not REFUSED.get(rule, set()) & {*needs}]
+
+
+def every_rule_with(*needs, among=RULES):
+    return pytest.mark.parametrize("rule", rules_with(*needs, among=among))
+
+
+def taken_by(rule, **keywords):
+    """These keywords, less those that the rule refuses."""
+    refused = REFUSED.get(rule, set())
+    if "set" in refused and not isinstance(keywords.get("project"), ds.sets.Box):
+        refused = refused | {"project"}
+    if "schedule" in refused and callable(keywords.get("lr")):
+        refused = refused | {"lr"}
+    return {name: value for name, value in keywords.items() if name not in refused}
+
+
+every_rule = every_rule_with()
 needs_openmp = pytest.mark.skipif(not _core.has_openmp, reason="this build has no OpenMP")
 
 
 def build(rule, params, **keywords):
     kind, own = RULES[rule]
-    return kind(params, **{**own, **keywords})
+    opt = kind(params, **{**own, **keywords})
+    if kind is ds.ScheduleFreeAdamW:
+        opt.train()
+    return opt
 
 
 def shifted(array, offset):

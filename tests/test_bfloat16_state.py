@@ -5,7 +5,7 @@ import pytest
 from digits import fit
 
 import downslope as ds
-from support import build, every_rule, state_arrays, torch
+from support import build, every_rule_with, state_arrays, torch
 
 
 def widen(bits):
@@ -35,15 +35,17 @@ def test_a_slow_second_moment_still_decays(dtype, isa):
     assert widen(moment).mean() == pytest.approx(0.001 * 0.999**2000, rel=0.01)
 
 
-@every_rule
+@every_rule_with("state_dtype")
 def test_follows_the_full_precision_run(rule, dtype, isa, rng):
-    narrow, full = np.zeros((2, 1000), dtype)
+    narrow, full = np.zeros((2, 20, 50), dtype)
     optimizers = build(rule, narrow, state_dtype="bfloat16"), build(rule, full)
     for _ in range(50):
-        gradient = 1 + rng.standard_normal(1000)
+        gradient = 1 + rng.standard_normal((20, 50))
         for opt in optimizers:
             opt.step(gradient)
-    assert 0 <= np.linalg.norm(narrow - full) < 0.01 * np.linalg.norm(full)
+    # These turn a small error in the state into a whole step of the other sign or direction.
+    slack = 0.05 if rule in ("lion", "muon") else 0.01
+    assert np.linalg.norm(narrow - full) < slack * np.linalg.norm(full)
 
 
 def test_trains_the_digits_example_as_well_as_float32():

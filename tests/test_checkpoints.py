@@ -12,7 +12,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import downslope as ds
-from support import build, every_rule, everything, run_python
+from support import build, every_rule, everything, run_python, taken_by
 
 HERE = Path(__file__).parent
 
@@ -24,24 +24,24 @@ def model(rule="adam"):
         "b/é": np.ones(70),
         7: np.array(0.5),
     }
-    return build(
-        rule,
-        params,
-        lr=ds.schedules.Warmup(ds.schedules.Cosine(0.1, 10), 2),
-        average=ds.Polyak(1),
-        l1=0.01,
-        overrides={
-            "W": {"project": ds.sets.L2Ball(1, axis=0), "average": ds.EMA(0.9)},
-            "b/é": {"state_dtype": "bfloat16", "lr": ds.schedules.Plateau(0.1, patience=1)},
-        },
-    )
+    if rule in ("rowwise", "adafactor", "muon"):
+        params = {key: np.array(w, order="C", ndmin=2) for key, w in params.items()}
+    plateau = ds.schedules.Plateau(0.1, patience=1)
+    overrides = {
+        "W": taken_by(rule, project=ds.sets.L2Ball(1, axis=0), average=ds.EMA(0.9)),
+        "b/é": taken_by(rule, state_dtype="bfloat16", lr=plateau),
+    }
+    lr = ds.schedules.Warmup(ds.schedules.Cosine(0.1, 10), 2)
+    keywords = taken_by(rule, lr=lr, average=ds.Polyak(1), l1=0.01)
+    return build(rule, params, overrides=overrides, **keywords)
 
 
 def train(opt, steps):
     for _ in range(steps):
         grads = {key: np.sin(w + opt.steps) for key, w in opt.params.items()}
         opt.step({**grads, 7: None if opt.steps == 1 else grads[7]})
-        opt._keywords["overrides"]["b/é"]["lr"].step(1.0)
+        if plateau := opt._keywords["overrides"]["b/é"].get("lr"):
+            plateau.step(1.0)
     return opt
 
 

@@ -7,7 +7,7 @@ from sklearn.linear_model import Lasso
 
 import downslope as ds
 from set_references import SETS, every_set, solve_with_scipy
-from support import RULES, build, every_rule, everything
+from support import RULES, build, every_rule_with, everything, rules_with
 
 _rng = np.random.default_rng(3)
 A = _rng.standard_normal((40, 8)) * np.linspace(0.5, 1.5, 8)
@@ -17,9 +17,15 @@ HESSIAN, UNCONSTRAINED = A.T @ A / 40, np.linalg.lstsq(A, B, rcond=None)[0]
 
 def descend(rule, dtype=np.float64, steps=1500, **keywords):
     w = np.zeros(8, dtype)
-    lr = 1.0 if "adagrad" in rule else ds.schedules.Exponential(0.05, 0.002, steps)
+    lr = 1.0 if RULES[rule][0] is ds.AdaGrad else ds.schedules.Exponential(0.05, 0.002, steps)
     if rule == "amsgrad" or RULES[rule][0] is ds.SGD:  # Their steps shrink with the gradient.
         lr = ds.schedules.Cosine(0.1, steps)
+    if rule in ("adadelta", "adamax", "asgd", "radam", "adafactor", "lion"):
+        lr = ds.schedules.Cosine(0.1, steps)
+    if rule == "adadelta":
+        keywords["eps"] = 0.01
+    if rule == "lamb":  # Its steps do not shrink with the gradient.
+        lr = ds.schedules.Exponential(0.1, 1e-4, steps)
     if rule in ("adagrad-decay", "rmsprop-centered", "rmsprop-both"):
         keywords |= {"lr_decay": 0.001} if "adagrad" in rule else {"eps": 0.03}
     opt = build(rule, w, lr=lr, weight_decay=0, **keywords)
@@ -28,7 +34,7 @@ def descend(rule, dtype=np.float64, steps=1500, **keywords):
     return w
 
 
-@every_rule
+@every_rule_with("set")
 @every_set
 def test_every_rule_reaches_the_constrained_optimum(rule, name, dtype):
     region = SETS[name](8)
@@ -38,7 +44,8 @@ def test_every_rule_reaches_the_constrained_optimum(rule, name, dtype):
 
 
 @pytest.mark.parametrize(
-    ("rule", "extra"), [*((rule, {}) for rule in RULES), ("momentum", {"lr_in_velocity": True})]
+    ("rule", "extra"),
+    [*((rule, {}) for rule in rules_with("l1")), ("momentum", {"lr_in_velocity": True})],
 )
 def test_every_rule_solves_a_lasso_with_exact_zeros(rule, extra, dtype, isa):
     expected = Lasso(0.2, fit_intercept=False, tol=1e-14).fit(A, B).coef_

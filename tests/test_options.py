@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import downslope as ds
-from support import build, every_rule, everything, state_arrays
+from support import ENTRYWISE, build, every_rule_with, everything, state_arrays, taken_by
 
 
 @pytest.mark.parametrize(
@@ -145,7 +145,7 @@ def test_only_lr_can_be_assigned():
         opt.momentum = 0.9
 
 
-@every_rule
+@every_rule_with(among=ENTRYWISE)
 @pytest.mark.parametrize("extra", [{}, {"clip_value": 2, "l1": 0.1, "state_dtype": "bfloat16"}])
 def test_a_bad_entry_in_any_slot_keeps_its_weight_and_state(rule, extra, dtype, isa):
     slots = [(n, i) for n in range(1, 71) for i in range(n) if n in (1, 64, 70) or i == n * 7 % 11]
@@ -154,7 +154,10 @@ def test_a_bad_entry_in_any_slot_keeps_its_weight_and_state(rule, extra, dtype, 
     dirty = [gradient.copy() for gradient in clean]
     for k, (_, i) in enumerate(slots):
         dirty[k][i] = (np.nan, np.inf, -np.inf)[k % 3]
-    opt, control = (build(rule, [np.ones(n, dtype) for n, _ in slots], **extra) for _ in range(2))
+    opt, control = (
+        build(rule, [np.ones(n, dtype) for n, _ in slots], **taken_by(rule, **extra))
+        for _ in range(2)
+    )
 
     def flat(optimizer):
         records = optimizer.state_dict()["parameters"].values()
@@ -192,7 +195,7 @@ def test_looking_first_changes_nothing(keywords, bad, dtype, isa):
     assert not opt.last_step.skipped
 
 
-@every_rule
+@every_rule_with("l1", among=ENTRYWISE)
 def test_propagate_passes_nan_through_every_stage(rule, dtype, isa):
     for slot in range(70):
         w, where = np.ones(70, dtype), np.arange(70) == slot

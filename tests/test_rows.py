@@ -5,10 +5,12 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import downslope as ds
-from support import build, every_rule, everything, state_arrays, torch
+from support import RULES, build, every_rule_with, everything, state_arrays, taken_by, torch
+
+MOVE_ALL_ROWS = ["asgd", "schedule-free", "adafactor", "lamb", "muon"]
 
 
-@every_rule
+@every_rule_with(among=[rule for rule in RULES if rule not in MOVE_ALL_ROWS])
 @pytest.mark.parametrize("shape", [(300,), (300, 3), (300, 2, 65)])
 def test_given_rows_take_the_dense_step_and_others_stand_still(rule, shape, dtype, isa, rng):
     table = rng.standard_normal(shape).astype(dtype)
@@ -17,6 +19,7 @@ def test_given_rows_take_the_dense_step_and_others_stand_still(rule, shape, dtyp
     start, compact = table.copy(), table[rows]
     region = ds.sets.L2Ball(1, axis=-1) if len(shape) > 1 else ds.sets.NonNegative()
     keywords = {"weight_decay": 0, "clip_norm": 5, "track": True, "project": region, "lr": 0.1}
+    keywords = taken_by(rule, **keywords)
     sparse, dense = build(rule, table, **keywords), build(rule, compact, **keywords)
     untouched = {name: array[others] for name, array in state_arrays(sparse).items()}
     for _ in range(3):
@@ -32,6 +35,19 @@ def test_given_rows_take_the_dense_step_and_others_stand_still(rule, shape, dtyp
     assert_array_equal(table[others], start[others])
     for name, array in state_arrays(sparse).items():
         assert_array_equal(array[others], untouched[name])
+
+
+@every_rule_with(among=MOVE_ALL_ROWS)
+def test_a_rule_that_moves_every_row_takes_the_dense_step(rule, rng):
+    sparse, dense = (build(rule, np.ones((6, 4)), weight_decay=0.1) for _ in range(2))
+    for _ in range(4):
+        rows, values = rng.integers(6, size=3), rng.standard_normal((3, 4))
+        np.add.at(gradient := np.zeros((6, 4)), rows, values)
+        sparse.step(ds.Rows(rows, values))
+        dense.step(gradient)
+    with pytest.raises(IndexError, match="row index -1"):
+        sparse.step(ds.Rows([-1], np.ones((1, 4))))
+    assert everything(sparse) == everything(dense)
 
 
 def test_agrees_with_sparse_adam(rng):
@@ -78,7 +94,6 @@ def test_a_bad_value_keeps_its_entry():
         (ds.Rows([0], np.ones((1, 3))), {}, ValueError, "shape"),
         (ds.Rows([0], np.ones((1, 2))), {"weight_decay": 1}, ValueError, "weight_decay=0"),
         (ds.Rows([0], np.ones((1, 2))), {"l1": 1}, ValueError, "l1=0"),
-        (ds.Rows([0], np.ones((1, 2))), {"average": ds.Polyak()}, ValueError, "average=None"),
         (ds.Rows([0], np.ones((1, 2))), {"project": ds.sets.L2Ball()}, ValueError, "ties rows"),
         (ds.Rows([0], [[1, 1]]), {"project": ds.sets.Simplex(axis=0)}, ValueError, "ties rows"),
     ],

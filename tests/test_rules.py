@@ -8,7 +8,17 @@ from numpy.testing import assert_allclose
 
 import downslope as ds
 from downslope._engine.rules import RULES as REGISTRY
-from support import RULES, build, every_rule, everything, shifted, torch
+from support import (
+    IN_TORCH,
+    RULES,
+    build,
+    every_rule,
+    every_rule_with,
+    everything,
+    shifted,
+    taken_by,
+    torch,
+)
 
 TORCH_NAMES = {ds.AdaGrad: "Adagrad", ds.RMSProp: "RMSprop"}
 TOLERANCE = {np.float32: 1e-5, np.float64: 1e-12}
@@ -33,11 +43,14 @@ def pieces(flat):
     return [shifted(part, index * flat.itemsize % 64) for index, part in enumerate(parts)]
 
 
-@every_rule
+@every_rule_with(among=IN_TORCH)
 @pytest.mark.parametrize("options", OPTIONS)
+@pytest.mark.usefixtures("torch_in_float64")
 def test_agrees_with_torch(rule, options, dtype, isa, rng):
     """The rules act on each entry alone, so one float64 tensor is the reference for all arrays."""
     options = dict(OPTIONS[options])
+    if rule == "rprop":  # PyTorch's has none.
+        options.pop("weight_decay", None)
     start = rng.standard_normal(sum(LENGTHS)).astype(dtype)
     weights = pieces(start)
     opt = build(rule, weights, **options)
@@ -59,7 +72,8 @@ def test_agrees_with_torch(rule, options, dtype, isa, rng):
     assert_allclose(np.concatenate(weights), tensor.numpy(), rtol=0, atol=TOLERANCE[dtype])
 
 
-@every_rule
+@every_rule_with("schedule", among=IN_TORCH)
+@pytest.mark.usefixtures("torch_in_float64")
 def test_long_run_with_a_schedule_agrees_with_torch(rule, rng):
     schedule = ds.schedules.Cosine(1e-3, 1000)
     target, w = rng.standard_normal(70) + 30, np.zeros(70)
@@ -139,18 +153,13 @@ def test_same_bits_at_every_thread_count(rule, state_dtype, dtype, isa):
     def run(threads):
         rng = np.random.default_rng(1)
         ds.set_num_threads(threads)
-        weights = [rng.random(n, dtype) for n in (3, 30011, 0, 4096, 9001)]
-        opt = build(
-            rule,
-            weights,
-            clip_norm=1.0,
-            average=ds.EMA(0.9),
-            track=True,
-            state_dtype=state_dtype,
-            overrides={1: {"project": ds.sets.Simplex(1e4)}, 4: {"l1": 0.01}},
-        )
+        shapes = (1, 3), (331, 91), (0, 2), (64, 64), (9001, 1), (521, 259)
+        weights = [rng.random(shape, dtype) for shape in shapes[: 5 if rule == "muon" else 6]]
+        own = {1: taken_by(rule, project=ds.sets.Simplex(1e4)), 4: taken_by(rule, l1=0.01)}
+        keywords = taken_by(rule, average=ds.EMA(0.9), state_dtype=state_dtype, overrides=own)
+        opt = build(rule, weights, clip_norm=1.0, track=True, **keywords)
         for _ in range(3):
-            opt.step([rng.standard_normal(w.size, dtype) for w in weights])
+            opt.step([rng.standard_normal(w.shape, dtype) for w in weights])
         return everything(opt), opt.last_step
 
     assert run(1) == run(2) == run(5)
@@ -158,10 +167,10 @@ def test_same_bits_at_every_thread_count(rule, state_dtype, dtype, isa):
 
 @every_rule
 def test_options_that_only_observe_change_no_bit(rule, dtype, isa, rng):
-    gradients = rng.standard_normal((5, 1000), dtype)
+    gradients = rng.standard_normal((5, 10, 100), dtype)
     results = []
     for keywords in ({}, {"track": True}, {"on_nonfinite": "skip"}, {"on_nonfinite": "propagate"}):
-        opt = build(rule, np.ones(1000, dtype), **keywords)
+        opt = build(rule, np.ones((10, 100), dtype), **keywords)
         for gradient in gradients:
             opt.step(gradient)
         results.append(everything(opt))

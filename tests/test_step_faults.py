@@ -11,7 +11,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import downslope as ds
-from support import RULES, build, everything, run_python
+from support import build, everything, rules_with, run_python
 
 BOUNDED_SETS = [ds.sets.Simplex(), ds.sets.L1Ball(), ds.sets.L2Ball(), ds.sets.Box(0, 0.5)]
 
@@ -26,7 +26,7 @@ def test_a_huge_gradient_entry_leaves_the_weights_in_the_set(region, dtype):
 @pytest.mark.parametrize("region", BOUNDED_SETS, ids=repr)
 def test_no_gradient_takes_a_step_out_of_its_set(region, dtype, rng):
     widest = 18 if dtype is np.float32 else 150
-    for rule in list(RULES) * 10:
+    for rule in rules_with("set") * 6:
         size = rng.choice([2, 4, 9, 100])
         w = region.project(rng.random(size).astype(dtype))
         opt = build(rule, w, lr=10 ** rng.uniform(-3, 1), project=region)

@@ -28,6 +28,16 @@ CASES = [
         {"lr": torch.tensor(2.0**-7).double(), "weight_decay": 0.1, "decoupled_weight_decay": True},
     ),
     ("AdamW", {"fused": True}),
+    ("Adadelta", {"weight_decay": 0.01}),
+    ("Adamax", {}),
+    ("NAdam", {"weight_decay": 0.1, "decoupled_weight_decay": True}),
+    ("RAdam", {"lr": 0.01}),
+    ("ASGD", {"t0": 4, "lambd": 0.01}),
+    ("Rprop", {}),
+    ("Adafactor", {"weight_decay": 0.1}),
+]
+NAMESAKES = [
+    name for name in torch.optim.__all__ if getattr(dt, name) is not getattr(torch.optim, name)
 ]
 every_case = pytest.mark.parametrize(("name", "keywords"), CASES)
 
@@ -69,7 +79,7 @@ def pair(name, keywords):
         yield net, getattr(library, name)(net.parameters(), **copy.deepcopy(keywords))
 
 
-@pytest.mark.parametrize("name", dt.__all__[:5])
+@pytest.mark.parametrize("name", NAMESAKES)
 def test_signatures_and_defaults(name):
     ours, theirs = (
         inspect.signature(getattr(m, name)).parameters.values() for m in (dt, torch.optim)
@@ -80,16 +90,20 @@ def test_signatures_and_defaults(name):
 
 
 @every_case
+@pytest.mark.usefixtures("torch_in_float64")
 def test_whole_runs_and_their_state(name, keywords):
     (net, opt), (twin, reference) = pair(name, keywords)
     assert_close(train(net, opt, range(30)), train(twin, reference, range(30)))
     ours, theirs = opt.state_dict(), reference.state_dict()
     assert ours["param_groups"] == theirs["param_groups"]
-    assert_close(ours["state"], {key: theirs["state"][key] for key in ours["state"]})
+    assert_close(
+        ours["state"], {key: theirs["state"][key] for key in ours["state"]}, check_dtype=False
+    )
 
 
 @every_case
 @pytest.mark.parametrize("first", [0, 1])
+@pytest.mark.usefixtures("torch_in_float64")
 def test_a_run_switches_libraries(name, keywords, first):
     runs, (whole, reference) = list(pair(name, keywords)), list(pair(name, keywords))[1]
     (net, opt), (later, successor) = runs[first], runs[1 - first]
@@ -239,17 +253,21 @@ def test_bad_parameters_and_arguments():
     good = torch.ones(2, requires_grad=True)
     for dtype in (torch.float16, torch.complex64):
         with pytest.raises(TypeError, match=f"has dtype {dtype}"):
-            dt.Adam([torch.ones(2, dtype=dtype, requires_grad=True)])
+            dt.Adam([torch.ones(2, dtype=dtype, requires_grad=True)], l1=1)
     elsewhere = torch.ones(2, device="meta", requires_grad=True)
     good.grad, elsewhere.grad = torch.ones(2), torch.ones(2, device="meta")
-    opt = dt.Adam([good, elsewhere])
-    with pytest.raises(ValueError, match="parameter 1 is on meta"):
+    opt = dt.Adam([good, elsewhere], clip_norm=1)
+    with pytest.raises(ValueError, match=r"parameter 1 of group 0 is on meta.* has no clip_norm"):
         opt.step()
     assert (good.tolist(), len(opt.state)) == ([1, 1], 0)
     with pytest.raises(ValueError, match="all groups must agree"):
         dt.SGD([{"params": good}, {"params": [], "clip_norm": 1}]).step()
-    for keywords in ({"lr": -1}, {"betas": (1, 0)}, {"differentiable": True}):
-        with pytest.raises(ValueError, match=next(iter(keywords))):
+    for keywords, message in (
+        ({"lr": -1}, "learning rate"),
+        ({"betas": (1, 0)}, "beta parameter at index 0"),
+        ({"differentiable": True, "track": True}, "differentiable.* has no track"),
+    ):
+        with pytest.raises(ValueError, match=message):
             dt.Adam([good], **keywords)
     with pytest.raises(TypeError, match="no keyword 'clip'"):
         dt.Adam([good], clip=1)

@@ -19,8 +19,6 @@ struct AtExit {
 template <class Cleanup>
 AtExit(Cleanup) -> AtExit<Cleanup>;
 
-double value_of(Norm norm) { return norm.scaled * norm.unit; }
-
 }  // namespace
 
 Plan::Plan(std::size_t size, py::function convert, OnNonfinite on_nonfinite, double clip_norm,
@@ -72,6 +70,23 @@ void Plan::check_disjoint() {
   rebound_ = false;
 }
 
+void Plan::catch_up(std::size_t index, py::handle rows) {
+  if (busy_) return;  // A callback of the step is reading the parameters.
+  const BorrowOpenmpThreads threads(borrows_openmp);
+  if (slots_.at(index)) slots_[index]->catch_up(rows);
+}
+
+void Plan::catch_up_all() {
+  for (std::size_t i = 0; i < slots_.size(); ++i) catch_up(i, py::none());
+}
+
+void Plan::forget_missed_steps() {
+  refuse_if_busy();
+  for (Slot* slot : slots_) {
+    if (slot) slot->backlog_.clear();
+  }
+}
+
 void Plan::check_unchanged() const {
   for (const Slot* slot : slots_) {
     if (slot) slot->check_unchanged();
@@ -96,8 +111,9 @@ void Plan::take_gradient(std::size_t index, py::object& gradient) {
   if (slot.take_dense(gradient) && !is_written(slot.dense_gradient())) return;
   gradient = convert_(index, gradient);
   if (py::isinstance<py::tuple>(gradient)) {
-    const auto [indices, rows] = gradient.cast<std::pair<py::array, py::array>>();
-    return slot.take_rows(indices, rows);
+    const auto [indices, rows, axes] =
+        gradient.cast<std::tuple<py::array, py::array, std::size_t>>();
+    return slot.take_rows(indices, rows, axes);
   }
   if (slot.take_dense(gradient) && !is_written(slot.dense_gradient())) return;
   gradient = gradient.attr("copy")("K");
@@ -112,7 +128,7 @@ std::size_t Plan::take(const py::sequence& gradients) {
   check_disjoint();
   stepping_.clear();
   settling_.clear();
-  projecting_.clear();
+  for (auto* list : {&projecting_, &transforming_, &lazy_, &mirrored_}) list->clear();
   std::size_t values = 0, chunks = 0;
   for (std::size_t i = 0; i < slots_.size(); ++i) {
     if (!slots_[i]) continue;
@@ -123,7 +139,14 @@ std::size_t Plan::take(const py::sequence& gradients) {
     slot.read_mirrors();
     idle ? slot.take_nothing() : take_gradient(i, gradient);
     gradients_.push_back(std::move(gradient));
-    const bool settles = idle ? job.average && job.group->average_weight != 0 : !!job.proposal;
+    const bool lazy = slot.is_lazy(), averages = job.average && job.group->average_weight != 0;
+    const bool settles = idle ? averages && !lazy : !!job.proposal;
+    if (lazy) lazy_.push_back(&slot);
+    if (!idle && !slot.mirrors_.empty()) mirrored_.push_back(&slot);
+    if (!idle && step_kernels().rules[job.rule].trial == Trial::transform) {
+      if (!slot.transform_) throw py::value_error("the rule needs a transform");
+      transforming_.push_back(&slot);
+    }
     if (!idle) stepping_.push_back(&job);
     if (!idle && settles) projecting_.push_back(&slot);
     if (settles) settling_.push_back(&job);
@@ -168,6 +191,16 @@ std::vector<std::size_t> Plan::nonfinite() const {
   return indices;
 }
 
+// It changes no weight and no state, so a transform may raise.
+void Plan::transform_directions(const Pass& pass, std::size_t values) {
+  {
+    const ReleaseGil release(values);
+    step_kernels().find_directions(pass);
+  }
+  for (const Slot* slot : transforming_) slot->transform_();
+  check_unchanged();
+}
+
 // A parameter whose projection raises keeps its weights. Returns the first such error.
 std::exception_ptr Plan::run_user_projections() {
   std::exception_ptr error;
@@ -201,29 +234,29 @@ bool Plan::step(const py::sequence& gradients) {
   pass.track_gradient = track_ && !look_first;
   Tally sums{};
   bool dropped = false;
-  {
+  if (look_first) {
     const ReleaseGil release(values);
-    if (look_first) {
-      pass.gradient_norm = whole_norm(kernels.measure(pass).gradient);
-      dropped = checks && !std::isfinite(pass.gradient_norm.scaled);
-    }
-    if (!dropped) {
-      sums = kernels.sweep(pass);
-      for (Slot* slot : projecting_) slot->project_proposal(workspace_);
-    }
+    pass.gradient_norm = whole_norm(kernels.measure(pass).gradient);
+    dropped = checks && !std::isfinite(pass.gradient_norm.scaled);
   }
 
   std::exception_ptr error;
   if (!dropped) {
+    if (!transforming_.empty()) transform_directions(pass, values);
+    {
+      const ReleaseGil release(values);
+      for (Slot* slot : lazy_) slot->catch_up_for_step();
+      sums = kernels.sweep(pass);
+      for (Slot* slot : projecting_) slot->project_proposal(workspace_);
+    }
     error = run_user_projections();
     if (!settling_.empty()) {
       const ReleaseGil release(values);
       sums.step = sums.step + kernels.settle(pass_over(settling_)).step;
     }
-    for (Job* job : stepping_) *job->clock = {job->clock->steps + 1, job->carry};
-    for (const Slot* slot : slots_) {
-      if (slot) slot->write_mirrors();
-    }
+    for (Job* job : stepping_) *job->clock = job->next;
+    for (Slot* slot : lazy_) slot->note_missed_step();
+    for (const Slot* slot : mirrored_) slot->write_mirrors();
     ++steps;
   }
   skipped = dropped;
@@ -256,6 +289,8 @@ void bind_plan(py::module_& module) {
            })
       .def_property_readonly(
           "adaptive", [](const Group& group) { return step_kernels().rules[group.rule].adaptive; })
+      .def_property_readonly(
+          "rests", [](const Group& group) { return step_kernels().rules[group.rule].rests; })
       .def_readwrite("lr", &Group::lr)
       .def_readwrite("maximize", &Group::maximize)
       .def_readwrite("clip_value", &Group::clip_value)
@@ -265,8 +300,10 @@ void bind_plan(py::module_& module) {
       .def_readwrite("average_weight", &Group::average_weight);
 
   py::class_<Slot>(module, "Slot", collected<Slot>())
-      .def(py::init<std::string, py::array, py::object, const std::vector<py::array>&, py::array,
-                    std::uint64_t, py::object, py::object, py::object, py::object>())
+      .def(py::init<std::string, py::array, py::object, const std::string&,
+                    const std::vector<py::array>&, py::array, std::uint64_t, py::object, py::object,
+                    py::object, py::object>())
+      .def("bind_transform", &Slot::bind_transform)
       .def("expect_axes", &Slot::expect_axes)
       .def("mirror_clock", &Slot::mirror_clock);
 
@@ -276,6 +313,9 @@ void bind_plan(py::module_& module) {
       .def("move_weights", &Plan::move_weights)
       .def("check_disjoint", &Plan::check_disjoint)
       .def("step", &Plan::step)
+      .def("catch_up", &Plan::catch_up)
+      .def("catch_up_all", &Plan::catch_up_all)
+      .def("forget_missed_steps", &Plan::forget_missed_steps)
       .def("check_unchanged", &Plan::check_unchanged)
       .def("nonfinite", &Plan::nonfinite)
       .def_readwrite("steps", &Plan::steps)

@@ -12,7 +12,7 @@ class Plan {
   // Room for `size` parameters, none of them bound yet.
   //
   // convert(index, gradient) is called for a gradient that cannot be used as it is. It raises, or
-  // returns an array that is laid out as the parameter is, or (indices, values).
+  // returns an array that is laid out as the parameter is, or (indices, values, axes).
   // `reduce`, unless it is None, adds up a list of numbers over the ranks that share the model.
   Plan(std::size_t size, py::function convert, OnNonfinite on_nonfinite, double clip_norm,
        bool track, py::object reduce);
@@ -23,6 +23,11 @@ class Plan {
 
   // Returns false if the caller should raise for a gradient that was not finite.
   bool step(const py::sequence& gradients);
+
+  // For rows that sparse gradients have passed over: see Backlog.
+  void catch_up(std::size_t index, py::handle rows);  // None for all of that parameter's.
+  void catch_up_all();
+  void forget_missed_steps();
 
   void check_unchanged() const;
   std::vector<std::size_t> nonfinite() const;  // The parameters concerned, in the last step.
@@ -47,6 +52,7 @@ class Plan {
   Pass pass_over(const std::vector<Job*>& jobs);
   Norm whole_norm(SumOfSquares sums) const;
   bool any_nonfinite() const;
+  void transform_directions(const Pass& pass, std::size_t values);
   std::exception_ptr run_user_projections();
 
   std::vector<Slot*> slots_;  // Null where none is bound.
@@ -63,7 +69,7 @@ class Plan {
   // Reused from step to step.
   std::vector<py::object> gradients_;
   std::vector<Job*> stepping_, settling_;
-  std::vector<Slot*> projecting_;
+  std::vector<Slot*> projecting_, transforming_, lazy_, mirrored_;
   std::vector<Tally> tallies_;
   Workspace workspace_;
 };

@@ -22,6 +22,15 @@ class DistinctRows {
     return nullptr;
   }
 
+  // For rows without values.
+  const std::vector<std::int64_t>& list() {
+    rows_.clear();
+    for (const auto& [row, place] : order_) {
+      if (rows_.empty() || rows_.back() != row) rows_.push_back(row);
+    }
+    return rows_;
+  }
+
   // Copies the values in sorted order. Repeated rows add up, in double and in the order given.
   template <class T>
   T* gather(const T* values, std::size_t width) {

@@ -16,7 +16,7 @@ Buffer buffer_of(const py::array& array) {
 
 }  // namespace
 
-Slot::Slot(std::string name, py::array weights, py::object group,
+Slot::Slot(std::string name, py::array weights, py::object group, const std::string& rule_name,
            const std::vector<py::array>& state, py::array clock, std::uint64_t seed,
            py::object average, py::object project, py::object proposal, py::object metric)
     : name_(std::move(name)),
@@ -35,10 +35,16 @@ Slot::Slot(std::string name, py::array weights, py::object group,
   job.clock = static_cast<Clock*>(bind(clock, Element::float64, sizeof(Clock) / sizeof(double)));
   job.seed = seed;
 
-  const RuleInfo& rule = step_kernels().rules[job.group->rule];
-  if (int(state.size()) != rule.states) throw py::value_error("wrong number of state arrays");
+  job.rule = find_by_name(step_kernels().rules, step_kernels().rule_count, rule_name);
+  const RuleInfo& rule = step_kernels().rules[job.rule];
+  const bool rows = rule.factors != Factors::none,
+             columns = rule.factors == Factors::rows_and_columns;
+  if (int(state.size()) != rule.states + rows + columns) {
+    throw py::value_error("wrong number of state arrays");
+  }
+  if (rows) bind_factors(&state[rule.states], columns);
   for (int k = 0; k < rule.states; ++k) {
-    const bool narrow = element_of(state[k]) == Element::bfloat16;
+    const bool narrow = element_of(state[k]) == Element::bfloat16 && !rule.averages;
     job.state[k] = {bind(state[k], narrow ? Element::bfloat16 : real, layout_.size()),
                     narrow ? Storage::bfloat16 : Storage::native};
   }
@@ -54,6 +60,30 @@ void* Slot::bind(const py::object& array, Element element, std::size_t size) {
   owners_.push_back(array);
   extents_.emplace_back(array);
   return data;
+}
+
+void Slot::bind_factors(const py::array* state, bool columns) {
+  const std::vector<py::ssize_t>& shape = layout_.shape();
+  if (shape.size() < 2 || !layout_.c_order()) throw py::value_error(name_ + " has no rows");
+  const std::size_t size = layout_.size();
+  if (size == 0) return;
+  const std::size_t width = columns ? shape.back() : size / shape[0], rows = size / width;
+  const std::size_t height = columns ? shape.end()[-2] : rows;
+  const std::size_t all_columns = columns ? rows / height * width : 0;
+  scratch_.reset(new double[rows + all_columns * (1 + bands_of(height, width))]);
+  const Element real = real_element(job.is_double);
+  job.matrices = {.height = height,
+                  .width = width,
+                  .row_state = bind(state[0], real, rows),
+                  .column_state = columns ? bind(state[1], real, all_columns) : nullptr,
+                  .row_factors = scratch_.get(),
+                  .column_factors = scratch_.get() + rows,
+                  .column_sums = scratch_.get() + rows + all_columns};
+}
+
+void Slot::bind_transform(py::object direction, py::object transform) {
+  job.direction = bind(direction, real_element(job.is_double), layout_.size());
+  transform_ = std::move(transform);
 }
 
 void Slot::bind_projection(const py::object& project, const py::object& proposal,
@@ -123,7 +153,7 @@ void Slot::move_weights(py::array weights) {
 
 Handles Slot::held() const {
   Handles all(owners_.begin(), owners_.end());
-  all.insert(all.end(), {weights_, user_projection_});
+  all.insert(all.end(), {weights_, user_projection_, transform_});
   return all;
 }
 
@@ -141,7 +171,7 @@ void Slot::take_nothing() {
   job.count = layout_.size();
   job.rows = nullptr;
   job.nonfinite = false;
-  job.carry = job.clock->carry;
+  has_rows_ = false;
 }
 
 // A bfloat16 parameter's gradient may be as precise as its arithmetic.
@@ -169,19 +199,26 @@ Extent Slot::dense_gradient() const {
   return {job.gradient.data, layout_.size() * value};
 }
 
-void Slot::take_rows(py::handle indices, py::handle values) {
-  const std::size_t table_rows = layout_.shape().at(0), count = py::len(indices);
+void Slot::check_rows(const std::int64_t* wrong, std::size_t table_rows) const {
+  if (!wrong) return;
+  throw py::index_error("row index " + std::to_string(*wrong) + " is out of range for " + name_ +
+                        ", which has " + std::to_string(table_rows) + " rows");
+}
+
+void Slot::take_rows(py::handle indices, py::handle values, std::size_t axes) {
+  std::size_t table_rows = 1;
+  for (std::size_t axis = 0; axis < axes; ++axis) table_rows *= layout_.shape().at(axis);
   const std::size_t width = table_rows == 0 ? 0 : layout_.size() / table_rows;
   const bool within_rows = !region_ || (table_rows > 0 && region_->outer % table_rows == 0);
-  if (!layout_.c_order() || !within_rows || user_projection_ || job.average) {
+  const RuleInfo& rule = step_kernels().rules[job.rule];
+  const bool needs_all = rule.trial != Trial::none || (rule.factors != Factors::none && axes != 1);
+  if (!layout_.c_order() || !within_rows || user_projection_ || needs_all || axes == 0) {
     throw py::value_error(name_ + " cannot take a sparse gradient");
   }
+  const std::size_t count = py::len(indices);
   const auto* const index =
       static_cast<const std::int64_t*>(readable(indices, Element::int64, count));
-  if (const std::int64_t* wrong = rows_.sort(index, count, table_rows)) {
-    throw py::index_error("row index " + std::to_string(*wrong) + " is out of range for " + name_ +
-                          ", which has " + std::to_string(table_rows) + " rows");
-  }
+  check_rows(rows_.sort(index, count, table_rows), table_rows);
   const void* const data = readable(values, real_element(job.is_double), count * width);
   take_nothing();
   if (job.is_double) {
@@ -189,9 +226,43 @@ void Slot::take_rows(py::handle indices, py::handle values) {
   } else {
     job.gradient.data = rows_.gather(static_cast<const float*>(data), width);
   }
+  has_rows_ = true;
   job.rows = rows_.rows().data();
   job.width = width;
   job.count = rows_.rows().size() * width;
+}
+
+bool Slot::is_lazy() const {
+  if (!backlog_.is_empty()) return true;
+  const Group& group = *job.group;
+  return has_rows_ && layout_.size() > 0 &&
+         (job.average || group.l1 != 0 || group.weight_decay != 0 || group.decoupled_decay != 0);
+}
+
+void Slot::catch_up_for_step() {
+  if (has_rows_) {
+    backlog_.before_rows(job, layout_.size());
+  } else if (job.gradient.data) {
+    backlog_.catch_up_all(job);
+  }
+}
+
+void Slot::note_missed_step() {
+  if (has_rows_ || !backlog_.is_empty()) backlog_.after_step(job, has_rows_);
+}
+
+void Slot::catch_up(py::handle rows) {
+  if (backlog_.is_empty()) return;
+  check_unchanged();
+  const std::size_t table_rows = layout_.shape()[0];
+  if (rows.is_none() || backlog_.width() * table_rows != layout_.size()) {
+    return backlog_.catch_up_all(job);
+  }
+  const std::size_t count = py::len(rows);
+  const auto* const index = static_cast<const std::int64_t*>(readable(rows, Element::int64, count));
+  check_rows(rows_.sort(index, count, table_rows), table_rows);
+  const std::vector<std::int64_t>& distinct = rows_.list();
+  backlog_.catch_up(job, distinct.data(), distinct.size());
 }
 
 void Slot::project_proposal(Workspace& workspace) {

@@ -1,6 +1,9 @@
 // One parameter with everything that is bound to it.
 #pragma once
 
+#include <memory>
+
+#include "bindings/backlog.h"
 #include "bindings/collector.h"
 #include "bindings/region.h"
 #include "bindings/rows.h"
@@ -10,10 +13,14 @@ namespace downslope {
 
 class Slot {
  public:
+  // `state` ends with that of the rows and of the columns, for a rule that has factors.
   // `project` is None, a Region, or a function that projects `proposal` in place.
-  Slot(std::string name, py::array weights, py::object group, const std::vector<py::array>& state,
-       py::array clock, std::uint64_t seed, py::object average, py::object project,
-       py::object proposal, py::object metric);
+  Slot(std::string name, py::array weights, py::object group, const std::string& rule,
+       const std::vector<py::array>& state, py::array clock, std::uint64_t seed, py::object average,
+       py::object project, py::object proposal, py::object metric);
+
+  // For a rule with a transform: a function that changes `direction` in place.
+  void bind_transform(py::object direction, py::object transform);
 
   // Gradients that are tensors have their axes in another order: see TensorLayout.
   void expect_axes(const std::vector<int>& axes);
@@ -29,11 +36,18 @@ class Slot {
 
   // Each readies `job` for one step.
   bool take_dense(py::handle gradient);  // False if it is not laid out as the weights are.
-  void take_rows(py::handle indices, py::handle values);
+  void take_rows(py::handle indices, py::handle values, std::size_t axes);  // That they index.
   void take_nothing();
   Extent dense_gradient() const;
 
   void project_proposal(Workspace& workspace);  // Onto a built-in set. Needs no GIL.
+
+  // Around a step, for rows that wait for their decay, threshold and average. They need no GIL.
+  bool is_lazy() const;
+  void catch_up_for_step();
+  void note_missed_step();
+
+  void catch_up(py::handle rows);  // None for all.
 
   const std::vector<Extent>& extents() const { return extents_; }  // Of all that a step writes.
   const py::object& user_projection() const { return user_projection_; }
@@ -54,6 +68,8 @@ class Slot {
 
   void move_weights(py::array weights);  // To an array with the same layout.
   bool can_read(Element gradient) const;
+  void bind_factors(const py::array* state, bool columns);
+  void check_rows(const std::int64_t* wrong, std::size_t table_rows) const;
   void bind_projection(const py::object& project, const py::object& proposal,
                        const py::object& metric, bool adaptive);
   void* bind(const py::object& array, Element element, std::size_t size);
@@ -66,8 +82,11 @@ class Slot {
   std::vector<py::object> owners_;  // Of the memory that `job` points to.
   std::vector<Extent> extents_;
   std::optional<Region> region_;
-  py::object user_projection_;
+  py::object user_projection_, transform_;
+  std::unique_ptr<double[]> scratch_;
   DistinctRows rows_;
+  bool has_rows_ = false;
+  Backlog backlog_;
 };
 
 }  // namespace downslope

@@ -24,6 +24,16 @@ constexpr size_t kStreamingValues = 1 << 16;
 constexpr size_t kStreamingValues = 1 << 21;
 #endif
 
+DOWNSLOPE_INLINE Tally operator+(Tally a, Tally b) {
+  return {a.gradient + b.gradient, a.step + b.step};
+}
+
+inline Tally total_of(const Tally* tallies, size_t count) {
+  Tally total{};
+  for (size_t c = 0; c < count; ++c) total = total + tallies[c];
+  return total;
+}
+
 // Calls body(job, share) on stretches of the whole range, which are the same in every step.
 // Returns the sum of the tallies, if the body was to fill them.
 template <class Body>
@@ -51,11 +61,43 @@ Tally each_share(const Pass& pass, bool tallied, Body body) {
       tallies += job_chunks;
     }
   });
-  Tally total{};
-  for (size_t c = 0; tallied && c < chunks; ++c) {
-    total = {total.gradient + pass.tallies[c].gradient, total.step + pass.tallies[c].step};
+  return total_of(pass.tallies, tallied ? chunks : 0);
+}
+
+// The same for one job, with body(share).
+template <class Body>
+void each_share_of(const Job& job, Tally* tallies, int workers, Body body) {
+  const bool streams = job.count / workers > kStreamingValues;
+  each_range(divide_up(job.count, kChunk), workers, job.count,
+             [&](size_t first, size_t last) { body(Share{first, last, tallies, streams}); });
+}
+
+constexpr size_t kLargeJob = 1 << 17;  // Values that repay starting the threads for several passes.
+
+// Calls body(job, tallies, workers) on each job, for work that passes over an array several times
+// and so finds it in the cache. The threads share a large job, and take small ones whole.
+template <class Body>
+Tally each_job(const Pass& pass, bool tallied, Body body) {
+  const auto cost_if_small = [](const Job& job) {
+    return job.count < kLargeJob ? job.count + kJobOverhead : 0;
+  };
+  size_t cost = 0, chunks = 0;
+  for (size_t j = 0; j < pass.job_count; ++j) {
+    Job& job = *pass.jobs[j];
+    if (job.count >= kLargeJob) body(job, pass.tallies + chunks, workers_for(job.count));
+    cost += cost_if_small(job);
+    chunks += divide_up(job.count, kChunk);
   }
-  return total;
+  each_range(cost, workers_for(cost), cost, [&](size_t begin, size_t end) {
+    Tally* tallies = pass.tallies;
+    for (size_t j = 0, start = 0; j < pass.job_count && start < end; ++j) {
+      Job& job = *pass.jobs[j];
+      if (start >= begin && job.count > 0 && job.count < kLargeJob) body(job, tallies, 1);
+      start += cost_if_small(job);
+      tallies += divide_up(job.count, kChunk);
+    }
+  });
+  return total_of(pass.tallies, tallied ? chunks : 0);
 }
 
 constexpr size_t kPrefetchBytes = 1024;

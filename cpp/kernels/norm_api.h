@@ -19,6 +19,8 @@ struct Norm {
   double scaled, unit;
 };
 
+static inline double value_of(Norm norm) { return norm.scaled * norm.unit; }
+
 static inline Norm square_root(SumOfSquares sum) {
   constexpr double k = kNormScale;
   if (sum.huge != 0) return {__builtin_sqrt(sum.huge + sum.plain / k / k), k};

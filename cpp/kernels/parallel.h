@@ -30,6 +30,15 @@ DOWNSLOPE_INLINE size_t share_start(size_t n, int k, int shares) {
   return n / shares * k + n % shares * k / shares;
 }
 
+// Calls body(first, last) on ranges that cover n independent items, whose whole work is `values`.
+template <class Body>
+void each_range(size_t n, int workers, size_t values, Body body) {
+  const int tasks = int(clamp<size_t>(n, 1, tasks_for(values, workers)));
+  in_parallel(tasks, workers, values, [&](int task) {
+    body(share_start(n, task, tasks), share_start(n, task + 1, tasks));
+  });
+}
+
 constexpr size_t kMostSegments = 256;
 constexpr size_t kSegmentUnit = 4096;
 

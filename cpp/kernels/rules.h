@@ -1,54 +1,14 @@
-// The update rules, each written once for one value.
-//
-// A rule is built for one step from its settings, the learning rate and the array's clock. Called
-// with a gradient and that entry's state, it updates the state and returns a Move. To add one,
-// write it here and name it in `AllRules`.
+// The update rules that treat each entry alone. rule_parts.h says what a rule is.
 #pragma once
 
-#include "kernels/simd.h"
-#include "kernels/step_api.h"
+#include "kernels/rule_parts.h"
 
 namespace downslope::DOWNSLOPE_ISA {
-
-template <class T>
-struct Move {
-  T step;             // Subtracted from the weight.
-  T denominator = 1;  // An adaptive rule's, for this entry. Its metric is one over that.
-};
-
-// Under a constant gradient g, a rule steps by gain · g / denominator. The soft threshold of `l1`
-// is scaled in the same way, so the two balance exactly where g = ∓l1.
-struct Response {
-  double gain;
-  double carry = 0;  // See Clock.
-};
-
-// √(r + inside) + outside. One of the two terms is zero.
-template <class T>
-struct Root {
-  T inside, outside;
-
-  Root(double eps, bool eps_inside, double r_scale = 1)
-      : inside(eps_inside ? eps * r_scale : 0), outside(eps_inside ? 0 : eps * sqrt(r_scale)) {}
-
-  DOWNSLOPE_INLINE T operator()(T r) const { return sqrt(r + inside) + outside; }
-};
-
-// r ← decay · r + (1 - decay) · x, for x = g or g².
-template <class T>
-struct Decay {
-  T keep, take;
-
-  explicit Decay(double decay) : keep(decay), take(1 - decay) {}
-
-  DOWNSLOPE_INLINE T mean(T r, T g) const { return mul_add(keep, r, take * g); }
-  DOWNSLOPE_INLINE T mean_square(T r, T g) const { return mul_add(take * g, g, keep * r); }
-};
 
 // w -= ηg.
 template <class T>
 struct Sgd : Response {
-  static constexpr RuleInfo kInfo{"sgd", 0, false};
+  static constexpr RuleInfo kInfo{.name = "sgd", .rests = true};
   T rate;
 
   Sgd(const double*, double lr, Clock) : Response{lr}, rate(lr) {}
@@ -84,7 +44,7 @@ struct Momentum : Response {
 // Settings: lr_decay, ε, eps_inside_sqrt.
 template <class T>
 struct AdaGrad : Response {
-  static constexpr RuleInfo kInfo{"adagrad", 1, true};
+  static constexpr RuleInfo kInfo{.name = "adagrad", .states = 1, .adaptive = true, .rests = true};
   T rate;
   Root<T> root;
 
@@ -141,7 +101,7 @@ struct RmsProp : Response {
 
 // s = β₁s + (1 - β₁) g, r = β₂r + (1 - β₂) g², and w -= ηŝ / (√r̂ + ε), where hats divide by
 // 1 - βᵗ. Both corrections are folded into η and ε. AMSGrad divides by the largest r so far.
-// Settings: β₁, β₂, ε, eps_inside_sqrt.
+// Settings: β₁, β₂, ε, eps_inside_sqrt, and whether ε is added to √r rather than to √r̂.
 template <class T, bool AmsGrad>
 struct Adam : Response {
   static constexpr RuleInfo kInfo{AmsGrad ? "amsgrad" : "adam", 2 + AmsGrad, true};
@@ -150,15 +110,15 @@ struct Adam : Response {
   Root<T> root;
 
   Adam(const double* settings, double lr, Clock clock)
-      : Adam(settings, lr, 1 - __builtin_pow(settings[0], clock.steps + 1),
-             1 - __builtin_pow(settings[1], clock.steps + 1)) {}
+      : Adam(settings, lr, bias_correction(settings[0], clock),
+             bias_correction(settings[1], clock)) {}
 
   Adam(const double* settings, double lr, double correction1, double correction2)
       : Response{lr * sqrt(correction2)},
         rate(gain / correction1),
         beta1(settings[0]),
         beta2(settings[1]),
-        root(settings[2], settings[3], correction2) {}
+        root(settings[2], settings[3], settings[4] ? 1 : correction2) {}
 
   DOWNSLOPE_INLINE Move<T> operator()(T g, T& s, T& r, T& largest_r) const {
     const T mean = beta1.mean(s, g);
@@ -171,24 +131,213 @@ struct Adam : Response {
   }
 };
 
-template <class... Rules>
-struct RuleList {
-  static constexpr RuleInfo kInfo[] = {Rules::kInfo...};
-  static constexpr int kCount = sizeof...(Rules);
+// r = ρr + (1 - ρ) g², d = g √(u + ε) / √(r + ε), u = ρu + (1 - ρ) d², and w -= ηd.
+// Settings: ρ, ε.
+template <class T>
+struct Adadelta : Response {
+  static constexpr RuleInfo kInfo{"adadelta", 2, true};
+  T rate, eps;
+  Decay<T> rho;
 
-  // Calls visitor(rule) with the group's rule, built for the step that follows `clock`.
-  template <class Visitor>
-  static void visit(const Group& group, Clock clock, Visitor visitor) {
-    int index = 0;
-    (void)((index++ == group.rule && (visitor(Rules(group.settings, group.lr, clock)), true)) ||
-           ...);
+  Adadelta(const double* settings, double lr, Clock)
+      : Response{lr}, rate(lr), eps(settings[1]), rho(settings[0]) {}
+
+  DOWNSLOPE_INLINE Move<T> operator()(T g, T& r, T& u, T&) const {
+    const T square = rho.mean_square(r, g), old_u = u;
+    const T metric = sqrt(old_u + eps) / sqrt(square + eps), delta = metric * g;
+    r = square;
+    u = rho.mean_square(old_u, delta);
+    return {rate * delta, 1 / metric};
   }
 };
 
+// s as in Adam, u = max(β₂u, |g| + ε), and w -= ηŝ / u. Settings: β₁, β₂, ε.
 template <class T>
-using AllRules =
+struct Adamax : Response {
+  static constexpr RuleInfo kInfo{"adamax", 2, true};
+  T rate, beta2, eps;
+  Decay<T> beta1;
+
+  Adamax(const double* settings, double lr, Clock clock)
+      : Response{lr},
+        rate(lr / bias_correction(settings[0], clock)),
+        beta2(settings[1]),
+        eps(settings[2]),
+        beta1(settings[0]) {}
+
+  DOWNSLOPE_INLINE Move<T> operator()(T g, T& s, T& u, T&) const {
+    const T mean = beta1.mean(s, g), peak = max(abs(g) + eps, beta2 * u);
+    s = mean;
+    u = peak;
+    return {rate * mean / peak, peak};
+  }
+};
+
+// Adam with (1 - μₜ) g / (1 - Πₜ) + μₜ₊₁ s / (1 - Πₜ₊₁) in place of ŝ, where Πₜ = μ₁ ⋯ μₜ and
+// μₜ = β₁ (1 - ½ · 0.96^(tψ)). The clock's scalar is Π. Settings: β₁, β₂, ε, eps_inside_sqrt, ψ.
+template <class T>
+struct NAdam : Response {
+  static constexpr RuleInfo kInfo{"nadam", 2, true};
+  T of_gradient, of_mean;
+  Decay<T> beta1, beta2;
+  Root<T> root;
+
+  NAdam(const double* settings, double lr, Clock clock)
+      : beta1(settings[0]),
+        beta2(settings[1]),
+        root(settings[2], settings[3], bias_correction(settings[1], clock)) {
+    const auto mu_at = [&](double t) {
+      return settings[0] * (1 - 0.5 * __builtin_pow(0.96, t * settings[4]));
+    };
+    const double mu = mu_at(clock.steps + 1), next = mu_at(clock.steps + 2);
+    const double product = scalars[0] = clock.scalars[0] * mu;
+    const double rate = lr * sqrt(bias_correction(settings[1], clock));
+    const double now = rate * (1 - mu) / (1 - product), ahead = rate * next / (1 - product * next);
+    gain = now + ahead * bias_correction(settings[0], clock);
+    of_gradient = T(now);
+    of_mean = T(ahead);
+  }
+
+  DOWNSLOPE_INLINE Move<T> operator()(T g, T& s, T& r, T&) const {
+    const T mean = beta1.mean(s, g), square = beta2.mean_square(r, g);
+    s = mean;
+    r = square;
+    const T denominator = root(square);
+    return {mul_add(of_gradient, g, of_mean * mean) / denominator, denominator};
+  }
+};
+
+// Adam, with its rate cut while r rests on few gradients. With too few for the variance of the
+// adaptive rate to be finite, w -= ηŝ. Settings: β₁, β₂, ε, eps_inside_sqrt.
+template <class T>
+struct RAdam : Response {
+  static constexpr RuleInfo kInfo{"radam", 2, true};
+  static constexpr double kLeastLength = 5;  // PyTorch's. The paper has 4.
+  T rate, rectified;
+  Decay<T> beta1, beta2;
+  Root<T> root;
+
+  RAdam(const double* settings, double lr, Clock clock)
+      : beta1(settings[0]), beta2(settings[1]), root(settings[2], settings[3]) {
+    // The lengths of the simple moving average that resembles r: in the limit, and now.
+    const double t = clock.steps + 1, correction = bias_correction(settings[1], clock);
+    const double limit = 2 / (1 - settings[1]) - 1;
+    const double length = limit - 2 * t * __builtin_pow(settings[1], t) / correction;
+    const auto precision = [](double rho) { return (rho - 4) * (rho - 2) / rho; };
+    rectified = length > kLeastLength;
+    gain = rectified ? lr * sqrt(correction * precision(length) / precision(limit)) : lr;
+    rate = T(gain / bias_correction(settings[0], clock));
+  }
+
+  DOWNSLOPE_INLINE Move<T> operator()(T g, T& s, T& r, T&) const {
+    const T mean = beta1.mean(s, g), square = beta2.mean_square(r, g);
+    s = mean;
+    r = square;
+    const T adaptive = root(square), denominator = rectified != 0 ? adaptive : 1;
+    return {rate * mean / denominator, denominator};
+  }
+};
+
+// w = (1 - λη) w - ηg, with η = lr / (1 + λ·lr·t)^α. The state is the mean of the weights after
+// step t₀. The clock's scalars are η and the weight in that mean, which PyTorch computes a step
+// ahead. Settings: λ, α, t₀.
+template <class T>
+struct Asgd : Sgd<T> {
+  static constexpr RuleInfo kInfo{.name = "asgd", .states = 1, .averages = true};
+
+  Asgd(const double* settings, double lr, Clock clock)
+      : Sgd<T>(settings, clock.steps == 0 ? lr : clock.scalars[0], clock) {
+    const double t = clock.steps + 1;
+    this->shrink = settings[0] * this->gain;
+    this->average_weight = clock.scalars[1];
+    this->scalars[0] = lr / __builtin_pow(1 + settings[0] * lr * t, settings[1]);
+    this->scalars[1] = 1 / max(t - settings[2], 1.0);
+  }
+};
+
+// Each entry moves against its gradient's sign by a size of its own, which grows while the sign
+// holds. When it turns, the size shrinks and the entry sits out one step.
+// Settings: the factors to shrink and to grow by, and the least and the greatest size.
+template <class T>
+struct Rprop : Response {
+  static constexpr RuleInfo kInfo{"rprop", 2, false};
+  T down, up, least, most;
+
+  Rprop(const double* settings, double, Clock)
+      : Response{0}, down(settings[0]), up(settings[1]), least(settings[2]), most(settings[3]) {}
+
+  DOWNSLOPE_INLINE Move<T> operator()(T g, T& previous, T& size, T&) const {
+    const T agreement = g * previous, kept = agreement < 0 ? 0 : g;
+    const T grown = agreement > 0 ? up : 1, factor = agreement < 0 ? down : grown;
+    const T length = clamp(size * factor, least, most);
+    previous = kept;
+    size = length;
+    return {abs(kept) > 0 ? copysign(length, kept) : 0};
+  }
+};
+
+// c = β₁s + (1 - β₁) g, w -= η sign(c), and then s = β₂s + (1 - β₂) g. Settings: β₁, β₂.
+template <class T>
+struct Lion : Response {
+  static constexpr RuleInfo kInfo{"lion", 1, true};
+  T rate;
+  Decay<T> beta1, beta2;
+
+  Lion(const double* settings, double lr, Clock clock)
+      : Response{lr * (1 - settings[0] * __builtin_pow(settings[1], clock.steps))},
+        rate(lr),
+        beta1(settings[0]),
+        beta2(settings[1]) {}
+
+  DOWNSLOPE_INLINE Move<T> operator()(T g, T& s, T&, T&) const {
+    const T blend = beta1.mean(s, g);
+    s = beta2.mean(s, g);
+    return {rate * (abs(blend) > 0 ? copysign(T(1), blend) : blend), abs(blend)};
+  }
+};
+
+// With d = g / (√r̂ + ε) + λw: z -= ηd, and the average x takes a share c of z. The weights are
+// β₁x + (1 - β₁) z, so x needs no array. Settings: β₁, β₂, ε, λ, the group's steps so far, c.
+template <class T>
+struct ScheduleFree : Response {
+  static constexpr RuleInfo kInfo{"schedule_free", 2, false};
+  T rate, through_z, share, decay, begun, scale;
+  Decay<T> beta2;
+  Root<T> root;
+
+  ScheduleFree(const double* settings, double lr, Clock clock)
+      : ScheduleFree(settings, lr, clock, bias_correction(settings[1], {settings[4], 0, {}})) {}
+
+  ScheduleFree(const double* settings, double lr, Clock clock, double correction)
+      : Response{0},
+        rate(lr),
+        through_z(lr * (1 - settings[0] * (1 - settings[5]))),
+        share(settings[5]),
+        decay(settings[3]),
+        begun(clock.steps > 0),
+        scale(sqrt(correction)),
+        beta2(settings[1]),
+        root(settings[2], false, correction) {}
+
+  DOWNSLOPE_INLINE Move<T> operator()(T g, T& z, T& r, T&, Site<T> site) const {
+    const T w = site.weight, stored = z, old_z = begun != 0 ? stored : w;
+    const T square = beta2.mean_square(r, g), d = mul_add(decay, w, scale * g / root(square));
+    r = square;
+    z = mul_add(-rate, d, old_z);
+    return {mul_add(share, w - old_z, through_z * d)};
+  }
+};
+
+// Those that the linear models are built with.
+template <class T>
+using BasicRules =
     RuleList<Sgd<T>, Momentum<T, false>, Momentum<T, true>, AdaGrad<T>, RmsProp<T, false, false>,
              RmsProp<T, false, true>, RmsProp<T, true, false>, RmsProp<T, true, true>,
              Adam<T, false>, Adam<T, true>>;
+
+template <class T>
+using EntrywiseRules =
+    typename BasicRules<T>::template With<Adadelta<T>, Adamax<T>, NAdam<T>, RAdam<T>, Asgd<T>,
+                                          Rprop<T>, Lion<T>, ScheduleFree<T>>;
 
 }  // namespace downslope::DOWNSLOPE_ISA

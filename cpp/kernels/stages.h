@@ -6,6 +6,15 @@
 
 namespace downslope::DOWNSLOPE_ISA {
 
+// A finite sum clears all its terms, at one instruction a vector.
+template <class T, class Count>
+DOWNSLOPE_INLINE bool has_nonfinite(const T* x, Count n) {
+  const T total = fold<128 / sizeof(T)>(
+      n, T(-0.0), [=](size_t i) DOWNSLOPE_LAMBDA { return x[i]; },
+      [](T a, T b) DOWNSLOPE_LAMBDA { return a + b; });
+  return !is_finite(total) && !all_finite(x, n);
+}
+
 // `maximize`, both kinds of clipping and coupled weight decay. The gradient itself is not written.
 template <class T>
 class PrepareGradient {
@@ -70,6 +79,13 @@ DOWNSLOPE_INLINE void store_metric(const T* denominator, Count n, T* out) {
     const T metric = 1 / denominator[i];
     out[i] = metric > kLeast ? min(metric, 1 / kLeast) : kLeast;
   });
+}
+
+// The mean that a rule keeps of the weights. With a weight of 1, it is a copy.
+template <class T, class Count>
+DOWNSLOPE_INLINE void own_average(T* mean, Count n, const T* w, T weight) {
+  if (weight == 1) return copy(w, n, mean);
+  each(n, [=](size_t i) DOWNSLOPE_LAMBDA { mean[i] = mul_add(weight, w[i] - mean[i], mean[i]); });
 }
 
 // mean += weight · (w - mean). Every kind of average is a sequence of these weights.

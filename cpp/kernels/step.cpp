@@ -1,7 +1,7 @@
 // The optimizer step: one sweep that takes each block through every active stage.
-#include "kernels/chunks.h"
-#include "kernels/rules.h"
-#include "kernels/stages.h"
+#include "kernels/catch_up.h"
+#include "kernels/reducing_rules.h"
+#include "kernels/reductions.h"
 #include "runtime/float_mode.h"
 
 namespace downslope::DOWNSLOPE_ISA {
@@ -19,15 +19,6 @@ struct Snapshot {
   }
 };
 
-// A finite sum clears all its terms, at one instruction a vector.
-template <class T, class Count>
-DOWNSLOPE_INLINE bool has_nonfinite(const T* x, Count n) {
-  const T total = fold<128 / sizeof(T)>(
-      n, T(-0.0), [=](size_t i) DOWNSLOPE_LAMBDA { return x[i]; },
-      [](T a, T b) DOWNSLOPE_LAMBDA { return a + b; });
-  return !is_finite(total) && !all_finite(x, n);
-}
-
 void flag_nonfinite(Job& job) { __atomic_store_n(&job.nonfinite, true, __ATOMIC_RELAXED); }
 
 // Whether a job needs none of the stages that most steps do without.
@@ -38,10 +29,52 @@ bool is_plain(const Pass& pass, const Job& job) {
          !pass.track_step;
 }
 
-// Takes blocks of one job through the stages. With `Plain`, the compiler knows that is_plain holds,
-// which frees the registers and branches that the other stages would take from the rule.
-template <class T, class Rule, bool Plain>
+// The rule's own stage: one block's weights and state take their move.
+template <bool KeepsDenominator, class T, class Rule, class Count>
+DOWNSLOPE_INLINE void move_block(const Rule& rule, const Given<T, Rule>& source, size_t from,
+                                 Count n, T keep, const T* g, T* w, T* const* state,
+                                 T* denominator) {
+  alignas(64) T spare[kBlock];
+  const T* const given = source.load(from, n, spare);
+  T *const first = state[0], *const second = state[1], *const third = state[2];
+  each(n, [&](size_t i) DOWNSLOPE_LAMBDA {
+    const T weight = w[i];
+    const Site<T> site{weight, Given<T, Rule>::kExists ? given[i] : 0};
+    const Move<T> move = move_by(rule, g[i], first[i], second[i], third[i], site);
+    w[i] = mul_add(keep, weight, -move.step);
+    if constexpr (KeepsDenominator) denominator[i] = move.denominator;
+  });
+}
+
+// Any rule, behind a pointer. The stages that most steps do without are then compiled once, and not
+// once for each rule, at the price of a call for each block.
+template <class T>
+struct AnyRule : Response {
+  static constexpr RuleInfo kInfo{"any"};
+  RuleInfo info;
+  const void* rule;
+  void (*move)(const void* rule, const Job&, size_t from, size_t n, T keep, const T* g, T* w,
+               T* const* state, T* denominator);
+
+  template <class Rule>
+  explicit AnyRule(const Rule* own)
+      : Response(*own), info(Rule::kInfo), rule(own), move(move_as<Rule>) {}
+
+  template <class Rule>
+  static void move_as(const void* rule, const Job& job, size_t from, size_t n, T keep, const T* g,
+                      T* w, T* const* state, T* denominator) {
+    const Rule own = *static_cast<const Rule*>(rule);  // A copy, which no store can alias.
+    move_block<Rule::kInfo.adaptive>(own, Given<T, Rule>(job), from, n, keep, g, w, state,
+                                     denominator);
+  }
+};
+
+// Takes blocks of one job through the stages. With a rule other than AnyRule, the compiler knows
+// that is_plain holds, which frees the registers and branches that other stages would take.
+template <class T, class Rule>
 class Sweep {
+  static constexpr bool kPlain = !std::is_same_v<Rule, AnyRule<T>>;
+
  public:
   DOWNSLOPE_INLINE Sweep(const Pass& pass, Job& job, const Rule& rule, bool streams)
       : job_(job),
@@ -49,15 +82,16 @@ class Sweep {
         gradient_(stream(job.gradient)),
         weights_(stream(job.weights)),
         state_{stream(job.state[0]), stream(job.state[1]), stream(job.state[2])},
+        given_(job),
         prepare_(pass, *job.group),
         average_(job),
         rounding_(job),
-        keep_(T(1 - job.group->lr * job.group->decoupled_decay)),
-        l1_(!Plain && job.threshold_in_sweep ? T(max(rule.gain, 0.0) * job.group->l1) : 0),
-        proposal_(Plain ? nullptr : static_cast<T*>(job.proposal)),
+        keep_(T(1 - job.group->lr * job.group->decoupled_decay - rule.shrink)),
+        l1_(!kPlain && job.threshold_in_sweep ? T(max(rule.gain, 0.0) * job.group->l1) : 0),
+        proposal_(kPlain ? nullptr : static_cast<T*>(job.proposal)),
         guard_(pass.guard),
-        track_(!Plain && pass.track_step),
-        measure_(!Plain && pass.track_gradient),
+        track_(!kPlain && pass.track_step),
+        measure_(!kPlain && pass.track_gradient),
         prefetch_(streams || job.rows) {}
 
   template <class Count>
@@ -70,47 +104,48 @@ class Sweep {
     if (prefetch_) {
       gradient_.prefetch(from + kPrefetchBytes / sizeof(T));
       weights_.prefetch(ahead);
-      for (int k = 0; k < kStates; ++k) state_[k].prefetch(ahead);
+      for (int k = 0; k < info().states; ++k) state_[k].prefetch(ahead);
       average_.prefetch(ahead);
     }
     const T* const raw = gradient_.load(from, n, spare_gradient);
     T* w = weights_.load(at, n, spare_weights);
-    if (proposal_) {
+    if (!kPlain && proposal_) {
       copy(w, n, proposal_ + from);
       w = proposal_ + from;
     }
     T* s[] = {spare_state[0], spare_state[1], spare_state[2]};
-    for (int k = 0; k < kStates; ++k) s[k] = state_[k].load(at, n, spare_state[k]);
+    for (int k = 0; k < info().states; ++k) s[k] = state_[k].load(at, n, spare_state[k]);
 
     // Bad entries take the step with the rest, and are put back afterwards.
     const bool bad = __builtin_expect(guard_ && has_nonfinite(raw, n), false);
     if (bad || track_) old_weights.take(w, n);
     if (bad) {
-      for (int k = 0; k < kStates; ++k) old_state[k].take(s[k], n);
+      for (int k = 0; k < info().states; ++k) old_state[k].take(s[k], n);
     }
     if (measure_) tally.gradient = tally.gradient + squared_length(raw, n);
 
     const T* const g = prepare_(raw, w, n, prepared);
-    each(n, [&](size_t i) DOWNSLOPE_LAMBDA {
-      const T weight = w[i];
-      const Move<T> move = rule_(g[i], s[0][i], s[1][i], s[2][i]);
-      w[i] = mul_add(keep_, weight, -move.step);
-      if constexpr (kAdaptive && !Plain) denominator[i] = move.denominator;
-    });
-    if constexpr (!Plain) {
-      if (l1_ != 0) threshold<kAdaptive>(w, denominator, n, l1_);
+    if constexpr (kPlain) {
+      move_block<false>(rule_, given_, from, n, keep_, g, w, s, denominator);
+    } else {
+      rule_.move(rule_.rule, job_, from, n, keep_, g, w, s, denominator);
+      if (l1_ != 0) {
+        info().adaptive ? threshold<true>(w, denominator, n, l1_)
+                        : threshold<false>(w, denominator, n, l1_);
+      }
       if (job_.bounds.active) confine(job_.bounds, at, n, w, w);
     }
+    if (info().averages && !proposal_) own_average(s[0], n, w, T(rule_.average_weight));
 
     if (bad) {
       flag_nonfinite(job_);
       old_weights.restore_where_nonfinite(raw, w, n);
-      for (int k = 0; k < kStates; ++k) old_state[k].restore_where_nonfinite(raw, s[k], n);
+      for (int k = 0; k < info().states; ++k) old_state[k].restore_where_nonfinite(raw, s[k], n);
     }
     const std::uint64_t noise = rounding_.at(at);
-    for (int k = 0; k < kStates; ++k) state_[k].store(at, n, s[k], noise >> (16 * (k + 1)));
-    if (proposal_) {
-      if constexpr (kAdaptive) store_metric(denominator, n, static_cast<T*>(job_.metric) + from);
+    for (int k = 0; k < info().states; ++k) state_[k].store(at, n, s[k], noise >> (16 * (k + 1)));
+    if (!kPlain && proposal_) {
+      if (info().adaptive) store_metric(denominator, n, static_cast<T*>(job_.metric) + from);
       return;
     }
     if (track_) tally.step = tally.step + squared_distance(w, old_weights.values, n);
@@ -119,16 +154,22 @@ class Sweep {
   }
 
  private:
-  static constexpr int kStates = Rule::kInfo.states;
-  static constexpr bool kAdaptive = Rule::kInfo.adaptive;
+  DOWNSLOPE_INLINE const RuleInfo& info() const {
+    if constexpr (kPlain) {
+      return Rule::kInfo;
+    } else {
+      return rule_.info;
+    }
+  }
 
   DOWNSLOPE_INLINE static Stream<T> stream(Buffer buffer) {
-    return {{buffer.data, Plain ? Storage::native : buffer.storage}};
+    return {{buffer.data, kPlain ? Storage::native : buffer.storage}};
   }
 
   Job& job_;
   Rule rule_;
   Stream<T> gradient_, weights_, state_[kMostStates];
+  Given<T, Rule> given_;
   PrepareGradient<T> prepare_;
   Average<T> average_;
   RoundingNoise rounding_;
@@ -141,7 +182,7 @@ class Sweep {
 template <class T, class Rule>
 [[gnu::noinline]] size_t sweep_plain(const Pass& pass, Job& job, const Rule& rule, bool streams,
                                      size_t begin, size_t end) {
-  const Sweep<T, Rule, true> sweep(pass, job, rule, streams);
+  const Sweep<T, Rule> sweep(pass, job, rule, streams);
   Tally unused{};
   for (; end - begin >= kBlock; begin += kBlock) {
     sweep(begin, begin, Fixed<kBlock>{}, begin + kPrefetchBytes / sizeof(T), unused);
@@ -149,10 +190,10 @@ template <class T, class Rule>
   return begin;
 }
 
-template <class T, class Rule>
-[[gnu::noinline]] void sweep_any(const Pass& pass, Job& job, const Rule& rule, const Share share,
-                                 size_t begin, size_t end) {
-  const Sweep<T, Rule, false> sweep(pass, job, rule, share.streams);
+template <class T>
+[[gnu::noinline]] void sweep_any(const Pass& pass, Job& job, const AnyRule<T>& rule,
+                                 const Share share, size_t begin, size_t end) {
+  const Sweep<T, AnyRule<T>> sweep(pass, job, rule, share.streams);
   for (size_t chunk = begin / kChunk; chunk * kChunk < end; ++chunk) {
     Tally tally{};
     each_block_of<T>(job, max(begin, chunk * kChunk), min(end, (chunk + 1) * kChunk),
@@ -162,24 +203,28 @@ template <class T, class Rule>
   }
 }
 
+void record(Job& job, const Response& rule) {
+  job.next = {job.clock->steps + 1, rule.carry, {rule.scalars[0], rule.scalars[1]}};
+  job.own_average_weight = rule.average_weight;
+  job.threshold = max(rule.gain, 0.0) * job.group->l1;
+}
+
 template <class T, class Rule>
-void sweep_share(const Pass& pass, Job& job, const Share share, const Rule& rule) {
-  if (share.first == 0) {
-    job.carry = rule.carry;
-    job.threshold = max(rule.gain, 0.0) * job.group->l1;
-  }
+[[gnu::noinline]] void sweep_share(const Pass& pass, Job& job, const Share share,
+                                   const Rule& rule) {
+  if (share.first == 0) record(job, rule);
   size_t begin = share.first * kChunk;
   const size_t end = min(job.count, share.last * kChunk);
   if (is_plain(pass, job)) {
     // NumPy aligns to 16 bytes, so wide accesses would straddle cache lines. Step up to the first.
     const size_t head = -reinterpret_cast<std::uintptr_t>(job.weights.data) % 64 / sizeof(T);
     if (head > 0 && end - begin >= kChunk) {
-      sweep_any<T>(pass, job, rule, share, begin, begin + head);
+      sweep_any(pass, job, AnyRule<T>(&rule), share, begin, begin + head);
       begin += head;
     }
     begin = sweep_plain<T>(pass, job, rule, share.streams, begin, end);
   }
-  if (begin < end) sweep_any<T>(pass, job, rule, share, begin, end);
+  if (begin < end) sweep_any(pass, job, AnyRule<T>(&rule), share, begin, end);
 }
 
 template <class T>
@@ -210,6 +255,9 @@ void settle_share(const Pass& pass, const Job& job, const Share share) {
         if (pass.track_step) tally.step = tally.step + squared_distance(proposal + from, w, n);
         copy(proposal + from, n, w);
         weights.store(at, n, w, rounding.at(at));
+        if (const T weight = T(job.own_average_weight); weight != 0) {
+          own_average(static_cast<T*>(job.state[0].data) + at, n, w, weight);
+        }
       }
       average(at, n, w);
     });
@@ -217,10 +265,8 @@ void settle_share(const Pass& pass, const Job& job, const Share share) {
   }
 }
 
-template <class T>
-void sweep_with_rule(const Pass& pass, Job& job, const Share share) {
-  AllRules<T>::visit(*job.group, *job.clock,
-                     [&](const auto& rule) { sweep_share<T>(pass, job, share, rule); });
+constexpr bool reduces(const RuleInfo& rule) {
+  return rule.factors != Factors::none || rule.trial == Trial::norms;
 }
 
 Tally measure(const Pass& pass) {
@@ -231,9 +277,43 @@ Tally measure(const Pass& pass) {
 
 Tally sweep(const Pass& pass) {
   const FlushSubnormals flush;
-  return each_share(pass, pass.track_step, [&](Job& job, Share share) {
-    job.is_double ? sweep_with_rule<double>(pass, job, share)
-                  : sweep_with_rule<float>(pass, job, share);
+  bool any_reduces = false;
+  for (size_t j = 0; j < pass.job_count; ++j) {
+    Job& job = *pass.jobs[j];
+    any_reduces = any_reduces || reduces(AllRules<float>::kInfo[job.rule]);
+    if (job.count == 0) with_rule_of(job, [&](const Response& rule, auto) { record(job, rule); });
+  }
+  if (!any_reduces) {
+    return each_share(pass, pass.track_step, [&](Job& job, Share share) {
+      with_rule_of(job,
+                   [&]<class T>(const auto& rule, T) { sweep_share<T>(pass, job, share, rule); });
+    });
+  }
+  return each_job(pass, pass.track_step, [&](Job& job, Tally* tallies, int workers) {
+    with_rule_of(job, [&]<class T>(auto rule, T) {
+      reduce<T>(pass, job, rule, tallies, workers);
+      each_share_of(job, tallies, workers,
+                    [&](Share share) { sweep_share<T>(pass, job, share, rule); });
+    });
+  });
+}
+
+void find_directions(const Pass& pass) {
+  const FlushSubnormals flush;
+  each_share(pass, false, [&](Job& job, Share share) {
+    with_rule_of(job, [&]<class Rule, class T>(const Rule& rule, T) {
+      if constexpr (Rule::kInfo.trial == Trial::transform) try_share<T>(pass, job, rule, share);
+    });
+  });
+}
+
+void catch_up(const Job& job, const CatchUp& rows) {
+  const FlushSubnormals flush;
+  const size_t values = rows.count * rows.width;
+  each_range(rows.count, workers_for(values), values, [&](size_t first, size_t last) {
+    with_rule_of(job, [&]<class T>(const auto& rule, T) {
+      catch_up_rows<T>(job, rows, first, last, metric_of<T>(job, rule));
+    });
   });
 }
 
@@ -246,7 +326,12 @@ Tally settle(const Pass& pass) {
 
 }  // namespace
 
-constinit const StepKernels step_kernels_table{AllRules<float>::kInfo, AllRules<float>::kCount,
-                                               measure, sweep, settle};
+constinit const StepKernels step_kernels_table{AllRules<float>::kInfo,
+                                               AllRules<float>::kCount,
+                                               measure,
+                                               sweep,
+                                               settle,
+                                               find_directions,
+                                               catch_up};
 
 }  // namespace downslope::DOWNSLOPE_ISA

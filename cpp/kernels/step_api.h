@@ -11,6 +11,7 @@ namespace downslope {
 
 constexpr int kMostStates = 3;
 constexpr int kMostSettings = 8;
+constexpr int kMostScalars = 2;
 constexpr std::size_t kChunk = 4096;  // Values in a unit of work. No chunk spans two arrays.
 
 // How values lie in memory. Arithmetic is always in the job's own type.
@@ -36,8 +37,9 @@ struct Group {
 
 // An array's scalar state.
 struct Clock {
-  double steps;  // Taken so far.
-  double carry;  // What the momentum buffer would hold had every gradient been 1.
+  double steps;                  // Taken so far.
+  double carry;                  // What the momentum buffer would hold had every gradient been 1.
+  double scalars[kMostScalars];  // The rule's own.
 };
 
 // Bounds on each entry: two arrays laid out as the weights are, or else two numbers.
@@ -47,9 +49,28 @@ struct Bounds {
   const void *lowers, *uppers;
 };
 
+// An array as a stack of matrices in C order, for a rule that has factors. Without factors of the
+// columns, it is one matrix. All arrays but the sums have the job's type.
+struct Matrices {
+  std::size_t height, width;
+  void *row_state, *column_state;
+  void *row_factors, *column_factors;  // Scratch. The rows are those of the gradient.
+  double* column_sums;                 // Scratch, for each band of each matrix.
+};
+
+// Each band of a matrix's rows sums the columns by itself. There are enough bands for many threads,
+// and few enough that adding up their sums costs little.
+static inline std::size_t bands_of(std::size_t height, std::size_t width) {
+  constexpr std::size_t kLeastRows = 32, kLeastValues = 1 << 15, kMostBands = 64;
+  const std::size_t by_rows = height / kLeastRows, by_values = height * width / kLeastValues;
+  const std::size_t bands = by_rows < by_values ? by_rows : by_values;
+  return bands < 1 ? 1 : bands > kMostBands ? kMostBands : bands;
+}
+
 // One array's part in a step.
 struct Job {
   const Group* group;
+  int rule;  // The group's, or its variant for vectors.
   bool is_double;
   Buffer weights;
   Buffer state[kMostStates];
@@ -65,6 +86,9 @@ struct Job {
   void* proposal;
   void* metric;
 
+  Matrices matrices;
+  void* direction;  // For Trial::transform.
+
   // `count` values. If `rows` is set, they are whole rows of `width` values, and no row repeats.
   Buffer gradient;
   std::size_t count;
@@ -73,8 +97,9 @@ struct Job {
 
   // Results.
   bool nonfinite;
-  double carry;      // The clock's next value.
-  double threshold;  // The soft threshold for an entry whose metric is 1.
+  Clock next;
+  double own_average_weight;  // See Response.
+  double threshold;           // The soft threshold for an entry whose metric is 1.
 };
 
 // Sums over one chunk. They are added in order, so that threads cannot change a bit.
@@ -93,10 +118,34 @@ struct Pass {
   Norm gradient_norm;
 };
 
+// What some steps with no gradient do to an entry w with the metric m, unless it reaches zero:
+//   mean = mean_keep · mean + mean_weight · w - mean_threshold · m · sign w
+//   w = keep · w - threshold · m · sign w
+struct MissedSteps {
+  double keep = 1, threshold = 0, mean_keep = 1, mean_weight = 0, mean_threshold = 0;
+};
+
+// Rows to bring up to date. A row's stamp is the time up to which it is, and becomes `now`.
+struct CatchUp {
+  const MissedSteps* since;  // Each time up to `now`.
+  std::uint32_t now;
+  std::uint32_t* stamps;
+  const std::int64_t* listed;  // Distinct rows, or null for the first `count`.
+  std::size_t count, width;
+};
+
+// What a rule needs before its sweep. reducing_rules.h explains them.
+enum class Factors { none, rows, rows_and_columns };
+enum class Trial { none, norms, transform };
+
 struct RuleInfo {
   const char* name;
-  int states;
-  bool adaptive;
+  int states = 0;  // Of the weights' shape.
+  bool adaptive = false;
+  bool rests = false;     // A zero gradient changes neither an entry nor its state.
+  bool averages = false;  // Its first state is a running mean of the weights.
+  Factors factors = Factors::none;
+  Trial trial = Trial::none;
 };
 
 struct StepKernels {
@@ -107,6 +156,8 @@ struct StepKernels {
   Tally (*measure)(const Pass&);
   Tally (*sweep)(const Pass&);
   Tally (*settle)(const Pass&);
+  void (*find_directions)(const Pass&);  // Of the jobs whose rules have a transform.
+  void (*catch_up)(const Job&, const CatchUp&);
 };
 
 DOWNSLOPE_DISPATCH(StepKernels, step_kernels)

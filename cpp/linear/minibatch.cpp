@@ -48,7 +48,7 @@ class Trainer {
         columns_(data.x.columns),
         intercepts_(job.model + outputs_ * columns_),
         lazy_(data.x.starts && !job.project),
-        adaptive_(AllRules<double>::kInfo[job.group.rule].adaptive) {}
+        adaptive_(BasicRules<double>::kInfo[job.group.rule].adaptive) {}
 
   void run() {
     for (size_t j = 0; data_.x.starts && j < columns_; ++j) job_.columns[j] = {job_.units[j], 0};
@@ -61,7 +61,8 @@ class Trainer {
       measure_gradient(batch);
       Group group = job_.group;
       group.lr = job_.rates[step];
-      AllRules<double>::visit(group, *job_.clock, [&](const auto& rule) { apply(rule); });
+      BasicRules<double>::visit(group.rule, group, *job_.clock,
+                                [&](const auto& rule) { apply(rule); });
       if (job_.average_weights[step] > 0) average(job_.average_weights[step]);
     }
     catch_up_all();
@@ -228,7 +229,7 @@ class Trainer {
       const double step = rule(g, job.state[0][i], job.state[1][i], job.state[2][i]).step;
       if (job.fit_intercept) job.model[i] -= step;
     }
-    *job.clock = {job.clock->steps + 1, rule.carry};
+    *job.clock = {job.clock->steps + 1, rule.carry, {}};
 
     if (!job.project) return;
     each(size, [=](size_t i) DOWNSLOPE_LAMBDA {  // The metric in which the step was taken.

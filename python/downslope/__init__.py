@@ -9,7 +9,27 @@ from downslope._runtime import VERSION as _VERSION
 from downslope._runtime import show_config
 from downslope._threads import get_num_threads, set_num_threads
 from downslope.averaging import EMA, SWA, Polyak
-from downslope.optimizers import SGD, AdaGrad, Adam, AdamW, Optimizer, RMSProp, Rows, StepInfo
+from downslope.optimizers import (
+    ASGD,
+    LAMB,
+    SGD,
+    Adadelta,
+    Adafactor,
+    AdaGrad,
+    Adam,
+    Adamax,
+    AdamW,
+    Lion,
+    Muon,
+    NAdam,
+    Optimizer,
+    RAdam,
+    RMSProp,
+    Rows,
+    Rprop,
+    ScheduleFreeAdamW,
+    StepInfo,
+)
 from downslope.solve import (
     KKT,
     Equality,
@@ -27,23 +47,34 @@ from downslope.solve import (
 __version__ = _VERSION
 
 __all__ = [
+    "ASGD",
     "EMA",
     "KKT",
+    "LAMB",
     "SGD",
     "SWA",
     "AdaGrad",
+    "Adadelta",
+    "Adafactor",
     "Adam",
     "AdamW",
+    "Adamax",
     "Equality",
     "History",
     "Inequality",
     "Iterate",
+    "Lion",
     "Monitor",
+    "Muon",
+    "NAdam",
     "Optimizer",
     "Polyak",
+    "RAdam",
     "RMSProp",
     "Result",
     "Rows",
+    "Rprop",
+    "ScheduleFreeAdamW",
     "Status",
     "StepInfo",
     "diagnostics",

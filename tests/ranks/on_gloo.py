@@ -1,6 +1,7 @@
 """Run by torchrun. Each wrapper must give the weights of one process that sees the whole batch."""
 
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -120,6 +121,17 @@ for average in (ds.EMA(0.5), ds.Polyak(1)):
     torch.testing.assert_close(through_a_checkpoint(True, False, keywords), expected)
     torch.testing.assert_close(through_a_checkpoint(True, True, keywords), expected)
     torch.testing.assert_close(through_a_checkpoint(True, False, keywords, True), expected)
+
+for make in (dt.NAdam, dt.ASGD, dt.Rprop, dt.Lion, partial(dt.Adagrad, rowwise=True), dt.Adagrad):
+    expected = train(plain := model(), make(plain.parameters()), slice(None))
+    train(net := fully_shard(model(), mesh=mesh), opt := make(net.parameters()), steps=range(3))
+    set_optimizer_state_dict(
+        net, resumed := make(net.parameters()), get_optimizer_state_dict(net, opt)
+    )
+    torch.testing.assert_close(train(net, resumed, steps=range(3, 6)), expected)
+for make in (dt.Adafactor, dt.LAMB, dt.Muon):
+    with pytest.raises(ValueError, match=f"sharded along an axis over which {make.__name__} sums"):
+        train(net, make([net[0].weight]))
 
 with pytest.raises(ValueError, match="ties together entries on different ranks"):
     train(net, dt.SGD(net.parameters(), project=ds.sets.L2Ball()))

@@ -17,18 +17,34 @@ class Rows(Stored):
 
     Only those rows and their state are touched. Repeated indices add up. `indices` may have any
     shape, such as (batch, tokens); `values` then has that shape followed by the shape of a row.
+    Other rows feel `weight_decay`, `l1` and `average` later: see `Optimizer.catch_up`.
+
+    >>> table = np.zeros((3, 2))
+    >>> ds.SGD(table, lr=1).step(ds.Rows([2, 2], [[1, 2], [3, 4]]))
+    >>> table[2]
+    array([-4., -6.])
     """
 
     indices: ArrayLike
     values: ArrayLike
 
 
-def convert(parameter: Parameter, gradient: object) -> Array | tuple[Array, Array]:
-    """An array that is laid out as the parameter is, or the (indices, values) of sparse rows."""
+def convert(parameter: Parameter, gradient: object) -> Array | tuple[Array, Array, int]:
+    """An array that is laid out as the parameter is, or sparse rows.
+
+    Those are the indices, the values, and the number of leading axes that the indices run over.
+    """
     # A value too large for float32 becomes infinite, and `on_nonfinite` then deals with it.
     with np.errstate(over="ignore"):
         if isinstance(gradient, Rows):
-            return _convert_rows(parameter, gradient)
+            if obstacle := obstacle_to_rows(parameter):
+                raise ValueError(f"{parameter.name} cannot take ds.Rows: {obstacle}")
+            indices, values = _convert_rows(parameter, gradient)
+            if parameter.kernel.moves_all_rows:
+                dense = np.zeros(parameter.shape, parameter.real, parameter.order)
+                add_rows(parameter, dense, indices, values)
+                return dense
+            return indices, values, 1
         name = f"the gradient of {parameter.name}"
         array = real_array(name, gradient)
         if array.shape != parameter.shape:
@@ -37,43 +53,71 @@ def convert(parameter: Parameter, gradient: object) -> Array | tuple[Array, Arra
         return np.asarray(array, BFLOAT16 if holds_bfloat16 else parameter.real, parameter.order)
 
 
-def _convert_rows(parameter: Parameter, rows: Rows) -> tuple[Array, Array]:
-    if obstacle := obstacle_to_rows(parameter):
-        raise ValueError(f"{parameter.name} cannot take ds.Rows: {obstacle}")
-    indices = real_array(f"the row indices of {parameter.name}", rows.indices)
-    values = real_array(f"the row values of {parameter.name}", rows.values)
-    if indices.dtype.kind not in "iu" and indices.size:
-        raise TypeError(
-            f"the row indices of {parameter.name} must be integers, not {indices.dtype}"
+def row_indices(parameter: Parameter, indices: object) -> Array:
+    name = f"the row indices of {parameter.name}"
+    array = real_array(name, indices)
+    if array.dtype.kind not in "iu" and array.size:
+        raise TypeError(f"{name} must be integers, not {array.dtype}")
+    return packed(array, np.int64)
+
+
+def add_rows(parameter: Parameter, dense: Array, indices: Array, values: Array) -> None:
+    if len(wrong := indices[(indices < 0) | (indices >= len(dense))]):
+        raise IndexError(
+            f"row index {wrong[0]} is out of range for {parameter.name}, "
+            f"which has {len(dense)} rows"
         )
+    with np.errstate(invalid="ignore"):
+        np.add.at(dense, indices, values.reshape(len(indices), *dense.shape[1:]))
+
+
+def _convert_rows(parameter: Parameter, rows: Rows) -> tuple[Array, Array]:
+    indices = row_indices(parameter, rows.indices)
+    values = real_array(f"the row values of {parameter.name}", rows.values)
     expected = indices.shape + parameter.shape[1:]
     if values.shape != expected and (indices.size or values.size):
         raise ValueError(
             f"the row values of {parameter.name} have shape {values.shape}, "
             f"but {indices.size} rows need {expected}"
         )
-    return packed(indices.ravel(), np.int64), packed(values, parameter.real)
+    return indices.ravel(), packed(values, parameter.real)
+
+
+def changes_every_row(parameter: Parameter) -> bool:
+    """Whether rows without a gradient have something to catch up on."""
+    group = parameter.settings.group
+    return bool(
+        group.weight_decay or group.decoupled_decay or group.l1 or parameter.settings.average
+    )
 
 
 def obstacle_to_rows(parameter: Parameter) -> str | None:
     """Why a step on some rows alone would be wrong for this parameter."""
-    settings = parameter.settings
     if not parameter.shape:
         return "it has no rows"
+    if parameter.kernel.moves_all_rows:
+        return None
     if parameter.order != "C":
         return "it is in Fortran order, so its rows are not contiguous"
-    group, project = settings.group, settings.project
-    for keyword, active, off in (
-        ("weight_decay", group.weight_decay or group.decoupled_decay, 0),
-        ("l1", group.l1, 0),
-        ("average", settings.average, None),
-    ):
-        if active:
-            return (
-                f"{keyword} changes every row in every step. Set {keyword}={off} for this "
-                "parameter through overrides, or give a dense gradient"
-            )
+    group, project = parameter.settings.group, parameter.settings.project
     by_row = (known := built_in(project)) and known._line_axis(parameter.weights)
     if project is not None and not (by_row or is_box(project)):
         return "its set ties rows together. Use a box, or a ball or simplex with axis=1"
+    for keyword, has_no_closed_form, remedy in (
+        (
+            "weight_decay",
+            group.weight_decay and (group.adaptive or not group.rests),
+            "AdamW or plain SGD",
+        ),
+        ("l1", group.l1 and not group.rests, "AdaGrad or plain SGD"),
+    ):
+        if has_no_closed_form:
+            return (
+                f"under this rule, a row cannot catch up on the {keyword} that it has missed. "
+                f"Use {remedy}, set {keyword}=0 for this parameter through overrides, or give a "
+                "dense gradient"
+            )
+    shrinks = group.weight_decay or group.decoupled_decay or group.l1
+    if known and shrinks and not known._holds_zero(len(parameter.shape)):
+        return "weight_decay and l1 would take its other rows out of a set that lacks zero"
     return None

@@ -1,5 +1,6 @@
 """One array of weights, with the state and scratch memory that go with it."""
 
+import functools
 import math
 import weakref
 from collections.abc import Sequence
@@ -8,12 +9,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from downslope import _core
+from downslope._engine import newton_schulz
 from downslope._engine.checks import FLOATS, Array, order_of
 from downslope._engine.own_sets import OwnProjection
+from downslope._engine.rule_parts import State
 from downslope._engine.sets import built_in, is_box
 from downslope._engine.settings import Settings
 
 BFLOAT16 = np.dtype(np.uint16)  # NumPy has no bfloat16, so these arrays hold its bits.
+
+FIRST_SCALAR = 2  # In a clock.
 
 
 def to_bfloat16(values: Any) -> Array:
@@ -53,8 +58,8 @@ def _address(array: Array) -> int:
 
 
 def new_clock() -> Array:
-    """A C++ Clock at step 0."""
-    return np.zeros(2)
+    """A C++ Clock at step 0: the steps, the carry and then the rule's scalars."""
+    return np.zeros(FIRST_SCALAR + 2)
 
 
 class ArrayLayout(NamedTuple):
@@ -70,7 +75,20 @@ class Parameter:
         self.name, self.settings = name, settings
         self.shape, self.order = weights.shape, order_of(weights)
         self.real = FLOATS[0] if weights.dtype == BFLOAT16 else weights.dtype
+        self.kernel = kernel = settings.kernel.for_shape(self.shape)  # For its structure alone.
+        if kernel.orthogonalizes and weights.ndim != 2:
+            raise ValueError(
+                f"{name} has shape {self.shape}, but {settings.rule.name} takes only matrices; "
+                "give the other parameters to an optimizer such as AdamW"
+            )
+        if kernel.needs_c_order and self.order != "C":
+            raise ValueError(
+                f"{name} is in Fortran order, but this rule keeps state by row; give its .T, "
+                "or convert it with np.ascontiguousarray and use the result in your model"
+            )
         self.clock = new_clock()
+        for index, scalar in enumerate(kernel.scalars, FIRST_SCALAR):
+            self.clock[index] = self._initial(scalar)
         self.state: dict[str, Array] = {}
         self.move_to(weights)
 
@@ -88,19 +106,23 @@ class Parameter:
         narrow = self.weights.dtype == BFLOAT16
         return from_bfloat16(self.weights) if narrow else np.asarray(self.weights)
 
+    def _initial(self, state: State) -> float:
+        return self.settings.group.lr if state.initial is None else state.initial
+
     def state_layouts(self) -> dict[str, ArrayLayout]:
         settings = self.settings
-        moments = BFLOAT16 if settings.narrow_state else self.real
-        layouts = {
-            state.name: ArrayLayout(state.shape(self.shape), moments, state.initial)
-            for state in settings.kernel.states
-        }
+        layouts = {}
+        for state in self.kernel.states:
+            dtype = BFLOAT16 if settings.narrow_state and state.narrows else self.real
+            layouts[state.name] = ArrayLayout(state.shape(self.shape), dtype, self._initial(state))
         if settings.average is not None:
             dtype = FLOATS[1] if settings.average._needs_float64 else self.real
             layouts["average"] = ArrayLayout(self.shape, dtype, 0.0)
         return layouts
 
-    def slot(self, seed: int) -> _core.Slot:
+    def slot(
+        self, seed: int, orthogonalize: newton_schulz.Orthogonalize = newton_schulz.with_numpy
+    ) -> _core.Slot:
         """Bind the weights and `state`, with whatever scratch memory the projection needs."""
         settings, project = self.settings, self.settings.project
         bound: _core.Region | OwnProjection | None = None
@@ -115,12 +137,13 @@ class Parameter:
                 raise ValueError(f"{self.name}: {error}") from None
         elif project is not None and proposal is not None:
             bound = OwnProjection(project, proposal, metric, self.values)
-        moments = [self.state[state.name] for state in settings.kernel.states]
+        moments = [self.state[state.name] for state in self.kernel.states]
         average = self.state.get("average")
-        return _core.Slot(
+        slot = _core.Slot(
             self.name,
             self.weights,
             settings.group,
+            self.kernel.name,
             moments,
             self.clock,
             seed,
@@ -129,12 +152,26 @@ class Parameter:
             proposal,
             metric,
         )
+        if self.kernel.orthogonalizes:
+            direction = np.empty(self.shape, self.real, self.order)
+            transform = functools.partial(_transform, orthogonalize, direction, settings)
+            slot.bind_transform(direction, transform)
+        return slot
 
     def averaged(self, steps: int) -> Array | None:
         """The running average after this many steps of the optimizer, if it has begun."""
         average = self.settings.average
-        begun = average is not None and steps >= average._first_step()
-        return self.state["average"] if begun else None
+        if average is None:
+            own = self.kernel.average
+            return self.state[own] if own and self.clock[0] else None
+        return self.state["average"] if steps >= average._first_step() else None
+
+
+def _transform(
+    orthogonalize: newton_schulz.Orthogonalize, direction: Array, settings: Settings
+) -> None:
+    if direction.size:
+        orthogonalize(direction, settings.kernel.values)
 
 
 def allocate_state(parameters: Sequence[Parameter]) -> None:

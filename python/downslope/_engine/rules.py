@@ -4,101 +4,29 @@ A rule's entry names its settings, each with a default and a check, and turns th
 `Kernel`: a functor of cpp/kernels/rules.h, with its constants and its state arrays.
 """
 
-import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
-from typing import Any, Protocol
+from typing import Any, Literal
 
-from downslope._engine.checks import flag, number
-
-
-class Setting(Protocol):
-    @property
-    def default(self) -> Any: ...
-
-    def read(self, name: str, value: Any, strict: bool) -> Any:
-        """The clean value. Its type is always checked, and its range if `strict`."""
-
-
-class Number:
-    def __init__(self, default: float, **limits: Any) -> None:
-        self.default, self._limits = default, limits
-
-    def read(self, name: str, value: Any, strict: bool) -> float:
-        if not strict and math.prod(getattr(value, "shape", (0,))) == 1:
-            value = value.item()
-        return number(name, value, **self._limits if strict else {"finite": False})
+from downslope._engine.rule_parts import (
+    COUPLING_SET,
+    SCHEDULE,
+    Choice,
+    Count,
+    Kernel,
+    NoneOr,
+    Number,
+    Numbers,
+    Rule,
+    Setting,
+    State,
+    Switch,
+)
 
 
-@dataclass(frozen=True)
-class Switch:
-    default: bool = False
-
-    def read(self, name: str, value: Any, strict: bool) -> bool:
-        return flag(name, value) if strict else bool(value)
-
-
-class Numbers:
-    """A pair or a triple."""
-
-    def __init__(self, *parts: Setting) -> None:
-        self._parts, self.default = parts, tuple(part.default for part in parts)
-
-    def read(self, name: str, value: Any, strict: bool) -> tuple[Any, ...]:
-        try:
-            pairs = list(zip(self._parts, value, strict=True))
-        except (TypeError, ValueError):
-            kind = "a pair" if len(self._parts) == 2 else f"{len(self._parts)} numbers"
-            raise TypeError(f"{name} must be {kind}, not {value!r}") from None
-        return tuple(p.read(f"{name}[{k}]", item, strict) for k, (p, item) in enumerate(pairs))
-
-
-@dataclass(frozen=True)
-class State:
-    """One of a rule's arrays."""
-
-    name: str
-    degree: int  # It scales as this power of the gradients.
-    initial: float = 0.0
-    shape: Callable[[tuple[int, ...]], tuple[int, ...]] = tuple  # From its parameter's shape.
-
-
-@dataclass(frozen=True)
-class Kernel:
-    name: str
-    constants: tuple[float, ...] = ()
-    states: tuple[State, ...] = ()
-    decoupled_decay: bool = False
-    # What the momentum buffer would hold after so many steps, had every gradient been 1.
-    carry: Callable[[float], float] = field(default=lambda steps: 0.0, compare=False)
-
-    @property
-    def structure(self) -> tuple[Any, ...]:
-        """All that a bound parameter depends on. The constants may change between steps."""
-        return self.name, [state.name for state in self.states]
-
-
-@dataclass(frozen=True)
-class Rule:
-    name: str  # Of its NumPy class, and in checkpoints.
-    settings: Mapping[str, Setting]
-    choose_kernel: Callable[[SimpleNamespace], Kernel]
-    weight_decay: float = 0.0  # Its default for that shared keyword.
-    check: Callable[[SimpleNamespace], None] = lambda values: None  # Of the settings together.
-
-    @property
-    def defaults(self) -> dict[str, Any]:
-        return {name: setting.default for name, setting in self.settings.items()}
-
-    def kernel(self, keywords: Mapping[str, Any], strict: bool = True) -> Kernel:
-        """Settings that `keywords` lacks take their defaults, and other keys are ignored."""
-        values = SimpleNamespace()
-        for name, setting in self.settings.items():
-            setattr(values, name, setting.read(name, keywords.get(name, setting.default), strict))
-        if strict:
-            self.check(values)
-        return self.choose_kernel(values)
+def _size(default: float) -> Number:
+    return Number(default, at_least=0)
 
 
 def _fraction(default: float) -> Number:
@@ -144,7 +72,17 @@ def _check_sgd(s: SimpleNamespace) -> None:
 
 def _adagrad(s: SimpleNamespace) -> Kernel:
     total = State("sum", 2, s.initial_accumulator_value)
-    return Kernel("adagrad", (s.lr_decay, s.eps, s.eps_inside_sqrt), (total,))
+    plain = Kernel("adagrad", (s.lr_decay, s.eps, s.eps_inside_sqrt), (total,))
+    if not s.rowwise:
+        return plain
+    return Kernel(
+        "rowwise_adagrad",
+        plain.constants,
+        (replace(total, shape=lambda shape: shape[:1], narrows=False),),
+        for_vectors=plain,
+        needs_c_order=True,
+        reduced_axes=lambda ndim: range(1, ndim),
+    )
 
 
 def _rmsprop(s: SimpleNamespace) -> Kernel:
@@ -160,14 +98,102 @@ def _rmsprop(s: SimpleNamespace) -> Kernel:
 _MOMENTS = State("exp_avg", 1), State("exp_avg_sq", 2)
 
 
-def _adam(s: SimpleNamespace, decoupled_decay: bool = False) -> Kernel:
+def _adam(s: SimpleNamespace, decay: Literal["coupled", "decoupled"] = "coupled") -> Kernel:
     name, more = ("amsgrad", [State("max_exp_avg_sq", 2)]) if s.amsgrad else ("adam", [])
-    return Kernel(name, (*s.betas, s.eps, s.eps_inside_sqrt), (*_MOMENTS, *more), decoupled_decay)
+    return Kernel(name, (*s.betas, s.eps, s.eps_inside_sqrt), (*_MOMENTS, *more), decay)
+
+
+def _adadelta(s: SimpleNamespace) -> Kernel:
+    return Kernel("adadelta", (s.rho, s.eps), (State("square_avg", 2), State("acc_delta", 0)))
+
+
+def _adamax(s: SimpleNamespace) -> Kernel:
+    return Kernel("adamax", (*s.betas, s.eps), (_MOMENTS[0], State("exp_inf", 1)))
+
+
+def _radam(s: SimpleNamespace) -> Kernel:
+    constants = *s.betas, s.eps, s.eps_inside_sqrt
+    return Kernel(
+        "radam", constants, _MOMENTS, "decoupled" if s.decoupled_weight_decay else "coupled"
+    )
+
+
+def _nadam(s: SimpleNamespace) -> Kernel:
+    like = _radam(s)
+    constants, product = (*like.constants, s.momentum_decay), State("mu_product", 0, 1.0)
+    return replace(like, name="nadam", constants=constants, scalars=(product,))
+
+
+def _asgd(s: SimpleNamespace) -> Kernel:
+    return Kernel(
+        "asgd",
+        (s.lambd, s.alpha, s.t0),
+        (State("ax", 0, narrows=False),),
+        scalars=(State("eta", 0, None), State("mu", 0, 1.0)),
+        moves_all_rows=True,
+        average="ax",
+    )
+
+
+def _rprop(s: SimpleNamespace) -> Kernel:
+    states = State("prev", 1), State("step_size", 0, None)
+    return Kernel("rprop", (*s.etas, *s.step_sizes), states)
+
+
+def _check_rprop(s: SimpleNamespace) -> None:
+    if s.step_sizes[0] > s.step_sizes[1]:
+        raise ValueError(f"step_sizes must be the least and then the greatest, not {s.step_sizes}")
+
+
+def _on_whole_arrays(*arguments: Any, **keywords: Any) -> Kernel:
+    return replace(Kernel(*arguments, **keywords), moves_all_rows=True, reduced_axes=range)
+
+
+def _adafactor(s: SimpleNamespace) -> Kernel:
+    constants = s.beta2_decay, -1 if s.eps[0] is None else s.eps[0], s.eps[1], s.d
+    rows = State("row_var", 2, shape=lambda shape: (*shape[:-1], 1), narrows=False)
+    columns = State("col_var", 2, shape=lambda shape: (*shape[:-2], 1, shape[-1]), narrows=False)
+    vector = _on_whole_arrays("adafactor_vector", states=(State("variance", 2),))
+    return _on_whole_arrays(
+        "adafactor", constants, (rows, columns), "decoupled", for_vectors=vector, needs_c_order=True
+    )
+
+
+def _muon(s: SimpleNamespace) -> Kernel:
+    constants, states = (s.momentum, s.nesterov), (State("momentum_buffer", 1),)
+    return _on_whole_arrays("muon", constants, states, "decoupled", orthogonalizes=True)
+
+
+def _lion(s: SimpleNamespace) -> Kernel:
+    return Kernel("lion", s.betas, _MOMENTS[:1], "decoupled")
+
+
+def _lamb(s: SimpleNamespace) -> Kernel:
+    constants = *s.betas, s.eps, False, False, s.weight_decay
+    return _on_whole_arrays("lamb", constants, _MOMENTS, "own")
+
+
+def _schedule_free(s: SimpleNamespace) -> Kernel:
+    """Its last two constants change in each step: see `schedule_free.begin_step`."""
+    constants, states = (
+        (*s.betas, s.eps, s.weight_decay),
+        (State("z", 0, narrows=False), _MOMENTS[1]),
+    )
+    return Kernel("schedule_free", constants, states, "own", moves_all_rows=True)
+
+
+def _without_a_metric(reason: str) -> dict[str, str]:
+    return dict.fromkeys(("l1", COUPLING_SET), f"{reason}, so it would settle on the wrong point")
 
 
 _ADAM_SETTINGS: dict[str, Setting] = {
     "betas": _betas(0.9, 0.999),
     "amsgrad": Switch(),
+    **_epsilon(1e-8),
+}
+_CHOICE_OF_DECAY: dict[str, Setting] = {
+    "betas": _betas(0.9, 0.999),
+    "decoupled_weight_decay": Switch(),
     **_epsilon(1e-8),
 }
 
@@ -189,6 +215,7 @@ _ENTRIES = (
             "lr_decay": Number(0.0, at_least=0),
             "initial_accumulator_value": Number(0.0, at_least=0),
             **_epsilon(1e-10),
+            "rowwise": Switch(),
         },
         _adagrad,
     ),
@@ -203,9 +230,81 @@ _ENTRIES = (
         _rmsprop,
     ),
     Rule("Adam", _ADAM_SETTINGS, _adam),
-    Rule("AdamW", _ADAM_SETTINGS, lambda s: _adam(s, decoupled_decay=True), weight_decay=1e-2),
+    Rule("AdamW", _ADAM_SETTINGS, lambda s: _adam(s, "decoupled"), weight_decay=1e-2),
+    Rule("Adadelta", {"rho": _fraction(0.9), "eps": _size(1e-6)}, _adadelta),
+    Rule("Adamax", {"betas": _betas(0.9, 0.999), "eps": _size(1e-8)}, _adamax),
+    Rule("NAdam", {**_CHOICE_OF_DECAY, "momentum_decay": _size(4e-3)}, _nadam),
+    Rule("RAdam", _CHOICE_OF_DECAY, _radam),
+    Rule(
+        "ASGD",
+        {"lambd": _size(1e-4), "alpha": _size(0.75), "t0": Number(1e6)},
+        _asgd,
+        refuses={"state_dtype": "its only state is an average, which needs all its digits"},
+    ),
+    Rule(
+        "Rprop",
+        {
+            "etas": Numbers(Number(0.5, above=0, below=1), Number(1.2, above=1)),
+            "step_sizes": Numbers(_size(1e-6), Number(50, above=0, finite=False)),
+        },
+        _rprop,
+        check=_check_rprop,
+        refuses={
+            SCHEDULE: "lr is only the size of its first step",
+            **_without_a_metric("it steps by the signs of the gradient alone"),
+        },
+    ),
+    Rule(
+        "Adafactor",
+        {
+            "beta2_decay": Number(-0.8, at_most=0),
+            "eps": Numbers(NoneOr(_size(0)), _size(1e-3)),
+            "d": Number(1.0, at_least=1),
+        },
+        _adafactor,
+    ),
+    Rule(
+        "Muon",
+        {
+            "momentum": _fraction(0.95),
+            "nesterov": Switch(True),
+            "ns_coefficients": Numbers(Number(3.4445), Number(-4.775), Number(2.0315)),
+            "eps": _size(1e-7),
+            "ns_steps": Count(5, at_most=99),
+            "adjust_lr_fn": Choice(None, "original", "match_rms_adamw"),
+        },
+        _muon,
+        weight_decay=0.1,
+        refuses=_without_a_metric("it steps along an orthogonalized gradient"),
+    ),
+    Rule("Lion", {"betas": _betas(0.9, 0.99)}, _lion),
+    Rule("LAMB", {"betas": _betas(0.9, 0.999), "eps": _size(1e-6)}, _lamb),
+    Rule(
+        "ScheduleFreeAdamW",
+        {
+            "betas": Numbers(Number(0.9, above=0, at_most=1), _decay_rate(0.999)),
+            "eps": _size(1e-8),
+            "warmup_steps": _size(0),
+            "r": Number(0.0),
+            "weight_lr_power": _size(2.0),
+        },
+        _schedule_free,
+        refuses={
+            "average": "it keeps an average of its own, which eval() puts into the parameters",
+            **dict.fromkeys(("l1", "project"), "the parameters are a blend of two iterates"),
+        },
+    ),
 )
 RULES: Mapping[str, Rule] = {rule.name: rule for rule in _ENTRIES}
+
+
+# PyTorch alone has it as a class. It differs from Adam in where it adds ε.
+SPARSE_ADAM = Rule(
+    "SparseAdam",
+    {"betas": _betas(0.9, 0.999), "eps": _size(1e-8)},
+    lambda s: Kernel("adam", (*s.betas, s.eps, False, True), _MOMENTS, needs_c_order=True),
+    refuses=dict.fromkeys(("weight_decay", "l1"), "it would move rows that have no gradient"),
+)
 
 
 @dataclass(frozen=True)

@@ -74,6 +74,10 @@ class BuiltInSet(Stored):
     def _holds(self, x: Array, tol: float) -> ArrayLike:
         raise NotImplementedError
 
+    def _holds_zero(self, ndim: int) -> bool:
+        """For a box, a ball or a simplex, shrinking any entries then stays in the set."""
+        return bool(np.all(self._holds(np.zeros((1,) * ndim), 0)))
+
     def _line_axis(self, like: Array) -> int | None:
         """The axis along which each line has a set of its own, if there is one."""
         return None

@@ -7,8 +7,8 @@ from typing import Any, Literal, Protocol, TypeAlias, TypedDict
 from downslope import _core
 from downslope._engine.averages import Average
 from downslope._engine.checks import choice, flag, number
-from downslope._engine.rules import Kernel, Number, Rule, Switch
-from downslope._engine.sets import ConvexSet, built_in, check_set
+from downslope._engine.rule_parts import COUPLING_SET, Kernel, Rule, Switch
+from downslope._engine.sets import ConvexSet, built_in, check_set, is_box
 
 
 class Schedule(Protocol):
@@ -60,7 +60,7 @@ WHOLE_STEP_DEFAULTS: Mapping[str, Any] = {
 }
 
 
-_MAXIMIZE, _WEIGHT_DECAY = Switch(), Number(0.0, at_least=0)
+_MAXIMIZE = Switch()
 
 
 def _limit(name: str, value: object) -> float:
@@ -82,6 +82,8 @@ class Settings:
         self.narrow_state = bool(choice("state_dtype", keywords["state_dtype"], (None, "bfloat16")))
         if self.project is not None:
             check_set(self.project)
+            if not is_box(self.project):
+                rule.refuse(COUPLING_SET)
         if self.average is not None and not isinstance(self.average, Average):
             raise TypeError(
                 f"average must be ds.Polyak(...), ds.SWA(...) or ds.EMA(...), not {self.average!r}"
@@ -94,10 +96,13 @@ class Settings:
         group.configure(kernel.constants)
         group.maximize = _MAXIMIZE.read("maximize", keywords["maximize"], self._strict)
         group.clip_value = _limit("clip_value", keywords["clip_value"])
-        decay = _WEIGHT_DECAY.read("weight_decay", keywords["weight_decay"], self._strict)
-        group.weight_decay = 0.0 if kernel.decoupled_decay else decay
-        group.decoupled_decay = decay if kernel.decoupled_decay else 0.0
+        decay = kernel.values.weight_decay
+        group.weight_decay = decay if kernel.decay == "coupled" else 0.0
+        group.decoupled_decay = decay if kernel.decay == "decoupled" else 0.0
         group.l1 = number("l1", keywords["l1"], at_least=0)
+        for keyword in self.rule.refuses.keys() & PER_ARRAY_DEFAULTS.keys():
+            if keywords[keyword] != PER_ARRAY_DEFAULTS[keyword]:
+                self.rule.refuse(keyword)
         if group.l1 and self.project is not None and not built_in(self.project):
             raise ValueError(
                 "l1 cannot be combined with a set of your own: the joint step needs more than "

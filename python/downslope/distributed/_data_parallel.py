@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from downslope._engine.checks import Array, number
-from downslope._engine.gradients import convert
+from downslope._engine.gradients import add_rows, convert
 from downslope.distributed import _collectives
 from downslope.optimizers import Optimizer, Rows
 from downslope.solve import Verdict
@@ -43,6 +43,7 @@ class DataParallel:
         with _collectives.together(comm):
             if not isinstance(opt, Optimizer):
                 raise TypeError(f"opt must be an optimizer such as ds.Adam(params), not {opt!r}")
+        opt.catch_up()
         parameters = opt._parameters
         _collectives.require_same(comm, _facts(opt))
         for parameter in parameters:
@@ -133,15 +134,13 @@ class DataParallel:
         for k, (parameter, gradient) in enumerate(zip(self._opt._parameters, leaves, strict=True)):
             view, dense = self._views[k], gradient is not None and not isinstance(gradient, Rows)
             self._given[k], self._dense[k] = gradient is not None, dense
-            if dense:
-                np.multiply(convert(parameter, gradient), weight, out=view, dtype=view.dtype)
-                continue
-            view[...] = 0
-            if gradient is not None:
-                indices, values = convert(parameter, gradient)
-                if indices.size and not 0 <= indices.min() <= indices.max() < len(view):
-                    raise IndexError(f"a row index is out of range for {parameter.name}")
-                np.add.at(view, indices, weight * values.reshape(-1, *view.shape[1:]))
+            if gradient is None:
+                view[...] = 0
+            elif isinstance(read := convert(parameter, gradient), tuple):
+                view[...] = 0
+                add_rows(parameter, view, read[0], weight * read[1])
+            else:
+                np.multiply(read, weight, out=view, dtype=view.dtype)
 
     def _gather(self, value: Any) -> list[Any]:
         error = self._errors[0] if self._errors else None

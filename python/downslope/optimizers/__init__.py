@@ -3,9 +3,32 @@
 from downslope._engine.gradients import Rows
 from downslope._engine.pickling import publish as _publish
 from downslope._engine.plan import StepInfo
+from downslope.optimizers._adam import Adam, Adamax, AdamW, Lion, NAdam, RAdam
 from downslope.optimizers._base import Optimizer
-from downslope.optimizers._rules import SGD, AdaGrad, Adam, AdamW, RMSProp
+from downslope.optimizers._layerwise import LAMB, Adafactor, Muon
+from downslope.optimizers._rules import ASGD, SGD, Adadelta, AdaGrad, RMSProp, Rprop
+from downslope.optimizers._schedule_free import ScheduleFreeAdamW
 
-__all__ = ["SGD", "AdaGrad", "Adam", "AdamW", "Optimizer", "RMSProp", "Rows", "StepInfo"]
+__all__ = [
+    "ASGD",
+    "LAMB",
+    "SGD",
+    "AdaGrad",
+    "Adadelta",
+    "Adafactor",
+    "Adam",
+    "AdamW",
+    "Adamax",
+    "Lion",
+    "Muon",
+    "NAdam",
+    "Optimizer",
+    "RAdam",
+    "RMSProp",
+    "Rows",
+    "Rprop",
+    "ScheduleFreeAdamW",
+    "StepInfo",
+]
 
 _publish(__name__, map(globals().get, __all__))

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
@@ -11,9 +11,10 @@ import numpy as np
 from downslope._engine import pickling
 from downslope._engine.atomic import fork_safe_lock, run_to_the_end
 from downslope._engine.checks import Array
+from downslope._engine.gradients import row_indices
 from downslope._engine.parameter import Parameter, check_weights
 from downslope._engine.plan import StepInfo, make_plan, nonfinite_error, step_info
-from downslope._engine.rules import Rule
+from downslope._engine.rule_parts import SCHEDULE, Rule
 from downslope._engine.settings import (
     PER_ARRAY_DEFAULTS,
     WHOLE_STEP_DEFAULTS,
@@ -24,20 +25,20 @@ from downslope._engine.settings import (
 from downslope.optimizers import _files, _state
 from downslope.optimizers._tree import Tree
 
-Params: TypeAlias = Array | Sequence[Array] | Mapping[Any, Array]
+Params: TypeAlias = "Array | Sequence[Params] | Mapping[Any, Params]"
 
 
 class Optimizer:
     """The base of all optimizers.
 
-    `params` is one array, a list, a tuple or a dict of writable, contiguous float32 or float64
-    arrays. `step` changes them in place. Every optimizer takes these keywords, which a step applies
-    in this order:
+    `params` is one array, or any nesting of dicts, lists and tuples of them. The arrays are
+    writable, contiguous, and float32 or float64. `step` changes them in place. Every optimizer
+    takes these keywords, or refuses one that has no meaning for it. They apply in this order:
 
     maximize: Negate the gradient.
     clip_norm: Scale all gradients by min(1, clip_norm / ‖g‖₂), with the norm over all arrays.
     clip_value: Clamp each entry of the gradient to ±clip_value.
-    weight_decay: Add weight_decay · w to the gradient. AdamW takes it from the weights instead.
+    weight_decay: Add weight_decay · w to the gradient. Some rules decay the weights instead.
     lr: The rule's rate: a number, or a callable of the number of steps already taken.
     l1: Soft-threshold the weights, so that they settle on the minimum of f + l1 · ‖w‖₁.
     project: Keep each array in this set, from `ds.sets` or any object with `project(x)`.
@@ -46,7 +47,14 @@ class Optimizer:
     state_dtype: "bfloat16" keeps the moments in 16 bits, rounded stochastically.
     on_nonfinite: For a NaN or infinite gradient, "raise" (the default) steps the other entries and
         raises FloatingPointError; "skip" drops the whole step; "propagate" does not look.
-    overrides: {key or index: {keyword: value}}, for single parameters.
+    overrides: {key or index: {keyword: value}}, for single parameters. A tuple of keys is a path
+        into nested parameters. What is given for a container applies to all the arrays in it.
+
+    >>> params = {"layer": {"W": np.ones(2), "b": np.ones(1)}}
+    >>> opt = ds.SGD(params, lr=0.5, overrides={("layer", "b"): {"lr": 0.25}})
+    >>> opt.step({"layer": {"W": [1, 2], "b": [1]}})
+    >>> params
+    {'layer': {'W': array([0.5, 0. ]), 'b': array([0.75])}}
     """
 
     _rule: ClassVar[Rule]
@@ -62,20 +70,32 @@ class Optimizer:
         keywords["overrides"] = overrides = _checked_overrides(keywords, tree)
 
         # Each group of settings, with the keywords that hold its "lr".
-        self._groups = [(Settings(self._rule, keywords), keywords)]
-        self._parameters = []
+        self._groups: list[tuple[Settings, dict[str, Any]]] = []
+        common, self._parameters = self._add_group(keywords, keywords), []
         for index, (key, array) in enumerate(zip(tree.keys, tree.leaves(params), strict=True)):
-            settings = self._groups[0][0]
+            settings = common
             if changes := overrides.get(key):
-                settings = Settings(self._rule, {**keywords, **changes})
-                self._groups.append((settings, changes if "lr" in changes else keywords))
+                settings = self._add_group(
+                    keywords | changes, changes if "lr" in changes else keywords
+                )
             name = tree.name(index)
             self._parameters.append(Parameter(name, check_weights(name, array), settings))
 
-        self._plan = make_plan(self._parameters, keywords)
-        self._swapped = False
-        self._keywords = keywords
+        self._keywords, self._swapped = keywords, False
+        self._bind()
+
+    def _bind(self) -> None:
+        self._plan = make_plan(self._parameters, self._keywords)
         self._apply_rates()
+
+    def _add_group(self, keywords: Mapping[str, Any], source: dict[str, Any]) -> Settings:
+        settings = Settings(self._rule, keywords)
+        if callable(source["lr"]):
+            self._rule.refuse(SCHEDULE)
+        else:
+            settings.group.lr = source["lr"]  # Some state starts from it.
+        self._groups.append((settings, source))
+        return settings
 
     def _apply_rates(self) -> None:
         """Give constant rates to the kernels once, and list the groups that change every step."""
@@ -110,9 +130,36 @@ class Optimizer:
             if not plan.step(self._tree.leaves(grads)):
                 raise nonfinite_error(plan, self._tree.name)
 
+    def catch_up(self, rows: Any = None) -> None:
+        """Give rows the `weight_decay`, `l1` and `average` of the steps that passed them over.
+
+        A step with `ds.Rows` leaves that work on the other rows until they next have a gradient. So
+        call this before you read rows from your own array. `params`, `averaged` and all ways of
+        saving call it themselves.
+
+        rows: The row indices of each array, or None to leave it, in the structure of `params`. By
+            default, all rows of all arrays catch up.
+
+        >>> table = np.ones((2, 1))
+        >>> opt = ds.SGD(table, lr=0.5, weight_decay=1)
+        >>> opt.step(ds.Rows([0], [[1]]))
+        >>> opt.catch_up([1])
+        >>> table.ravel()
+        array([0. , 0.5])
+        """
+        with self._lock:
+            if rows is None:
+                return self._plan.catch_up_all()
+            for index, indices in enumerate(self._tree.leaves(rows)):
+                if indices is not None:
+                    self._plan.catch_up(
+                        index, row_indices(self._parameters[index], indices).ravel()
+                    )
+
     @property
     def params(self) -> Any:
         """The arrays that this optimizer updates, in the structure in which they were given."""
+        self.catch_up()
         return self._tree.build(parameter.weights for parameter in self._parameters)
 
     @property
@@ -124,6 +171,8 @@ class Optimizer:
     @lr.setter
     def lr(self, lr: LearningRate) -> None:
         with self._lock:
+            if reason := self._rule.refuses.get(SCHEDULE):
+                raise AttributeError(f"{self._rule.name}'s lr cannot be set: {reason}")
             self._keywords["lr"] = check_lr(lr)
             self._apply_rates()
 
@@ -147,10 +196,14 @@ class Optimizer:
     def averaged(self) -> Any:
         """A copy of the averaged weights. Until averaging starts, of the current weights."""
         with self._lock:
+            self.catch_up()
             return self._tree.build(
-                np.array(p.weights if (mean := p.averaged(self.steps)) is None else mean, p.real)
+                np.array(p.weights if (mean := self._average_of(p)) is None else mean, p.real)
                 for p in self._parameters
             )
+
+    def _average_of(self, parameter: Parameter) -> Array | None:
+        return parameter.averaged(self.steps)
 
     @contextlib.contextmanager
     def use_averaged(self) -> Iterator[Any]:
@@ -159,10 +212,12 @@ class Optimizer:
         try:
             with self._lock:
                 self._plan.check_unchanged()
+                self.catch_up()
                 undo.append(functools.partial(setattr, self, "_swapped", self._swapped))
+                means = [*map(self._average_of, self._parameters)]
                 self._swapped = True
-                for parameter in self._parameters:
-                    if (mean := parameter.averaged(self.steps)) is not None:
+                for parameter, mean in zip(self._parameters, means, strict=True):
+                    if mean is not None:
                         weights = np.asarray(parameter.weights).view()
                         undo.append(functools.partial(np.copyto, weights, weights.copy("K")))
                         weights[...] = mean
@@ -181,6 +236,7 @@ class Optimizer:
     def state_dict(self) -> dict[str, Any]:
         """A copy of all that training has changed, apart from the weights themselves."""
         with self._lock:
+            self.catch_up()
             return _state.snapshot(self, copy=True)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -193,6 +249,7 @@ class Optimizer:
         with self._lock:
             self._refuse_while_swapped("save")
             self._plan.check_unchanged()
+            self.catch_up()
             _files.write(path, _state.snapshot(self, copy=False, with_weights=True))
 
     def load(self, path: str | os.PathLike[str]) -> None:
@@ -203,12 +260,22 @@ class Optimizer:
             expected = _state.snapshot(self, copy=False, with_weights=True)
             _state.restore(self, _files.read(path, expected), with_weights=True)
 
+    def _progress(self) -> Any:
+        """Plain data that a rule keeps for the optimizer as a whole, or None."""
+        return None
+
+    def _progress_restorer(self, saved: Any) -> Callable[[], None]:
+        """Check what `_progress` gave, and return the function that applies it."""
+        return lambda: None
+
     def __getstate__(self) -> dict[str, Any]:
         with self._lock:
             self._refuse_while_swapped("pickle or copy the optimizer")
             attributes = {name: value for name, value in vars(self).items() if name not in _REBUILT}
             # "state" must follow "params": see _LateSnapshot.
-            data = {"params": self.params, "keywords": dict(self._keywords)}
+            self.catch_up()
+            params = self._tree.build((p.weights for p in self._parameters), plain=True)
+            data = {"params": params, "keywords": dict(self._keywords)}
             return pickling.wrap(data | {"state": _LateSnapshot(self), "attributes": attributes})
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:
@@ -223,7 +290,7 @@ class Optimizer:
         vars(self).update(data["attributes"])
 
     def __repr__(self) -> str:
-        defaults = {**PER_ARRAY_DEFAULTS, **WHOLE_STEP_DEFAULTS, "overrides": {}}
+        defaults = {**PER_ARRAY_DEFAULTS, **WHOLE_STEP_DEFAULTS, "overrides": {}, "rowwise": False}
         shown = ", ".join(
             f"{name}={value!r}"
             for name, value in self._keywords.items()
@@ -247,6 +314,7 @@ class _LateSnapshot:
     def take(self, with_weights: bool = False) -> dict[str, Any]:
         with (optimizer := self._optimizer)._lock:
             optimizer._refuse_while_swapped("pickle or copy the optimizer")
+            optimizer.catch_up()
             with_weights |= optimizer.steps != self._steps
             return _state.snapshot(optimizer, copy=True, with_weights=with_weights)
 
@@ -267,16 +335,20 @@ _REBUILT = {
     "_keywords",
     "_varying",
     "_rates_set_for",
+    "_mode",
+    "_next",
 }
 
 
 def _checked_overrides(keywords: Mapping[str, Any], tree: Tree) -> dict[Any, dict[str, Any]]:
+    """The changes for each array that has some, with those of its containers."""
     overrides = {} if keywords["overrides"] is None else keywords["overrides"]
     if not isinstance(overrides, Mapping) or not all(
         isinstance(changes, Mapping) for changes in overrides.values()
     ):
         raise TypeError("overrides must be a dict of the form {key or index: {keyword: value}}")
-    for key in overrides.keys() - set(tree.keys):
+    enclosing = [tree.enclosing_keys(index) for index in range(len(tree.keys))] if overrides else []
+    for key in overrides.keys() - {key for keys in enclosing for key in keys}:
         raise ValueError(f"overrides names {key!r}, which is not a key or index of params")
     checked = {key: dict(changes) for key, changes in overrides.items()}
     for changes in checked.values():
@@ -286,4 +358,8 @@ def _checked_overrides(keywords: Mapping[str, Any], tree: Tree) -> dict[Any, dic
             raise ValueError(f"{keyword} applies to the whole step, so it cannot be overridden")
         if "lr" in changes:
             changes["lr"] = check_lr(changes["lr"])
-    return checked
+    by_array: dict[Any, dict[str, Any]] = {}
+    for keys in enclosing:
+        for key in filter(checked.__contains__, keys):
+            by_array.setdefault(keys[-1], {}).update(checked[key])
+    return by_array

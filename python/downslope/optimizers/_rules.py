@@ -1,7 +1,8 @@
-"""The optimizers. Each is a signature and a docstring for an entry of the registry of rules."""
+"""The optimizers of the SGD and AdaGrad families. Each is an entry of the registry of rules."""
 
 from typing import Unpack
 
+from downslope._engine.rule_parts import own_arguments
 from downslope._engine.rules import RULES
 from downslope._engine.settings import LearningRate, SharedKeywords
 from downslope.optimizers._base import Optimizer, Params
@@ -10,9 +11,19 @@ from downslope.optimizers._base import Optimizer, Params
 class SGD(Optimizer):
     """Gradient descent, with optional momentum: b = μb + (1 - dampening)·g, then w -= ηb.
 
-    As in torch.optim.SGD, the first step is not dampened. With `nesterov`, w -= η(g + μb), and the
-    array holds the look-ahead point. `lr_in_velocity` gives the textbook form v = μv - ηg, w += v,
-    which differs once η varies. See `Optimizer` for the shared keywords.
+    Equal to torch.optim.SGD. Polyak, 1964; Sutskever et al., 2013.
+
+    lr: The rate η, as a number or a schedule.
+    momentum: μ.
+    dampening: As above. The first step is not dampened.
+    nesterov: Step by w -= η(g + μb). The array then holds the look-ahead point.
+    lr_in_velocity: Take the textbook form v = μv - ηg, w += v, which differs once η varies.
+    shared: See `Optimizer`.
+
+    >>> w = np.ones(2)
+    >>> ds.SGD(w, lr=0.1).step([1, -2])
+    >>> w.round(3)
+    array([0.9, 1.2])
     """
 
     _rule = RULES["SGD"]
@@ -27,21 +38,55 @@ class SGD(Optimizer):
         lr_in_velocity: bool = False,
         **shared: Unpack[SharedKeywords],
     ) -> None:
-        own = {
-            "lr": lr,
-            "momentum": momentum,
-            "dampening": dampening,
-            "nesterov": nesterov,
-            "lr_in_velocity": lr_in_velocity,
-        }
-        super().__init__(params, own, shared)
+        Optimizer.__init__(self, params, own_arguments(locals()), shared)
+
+
+class ASGD(Optimizer):
+    """Averaged SGD: w = (1 - λη)w - ηg, with η = lr / (1 + λ·lr·t)^α.
+
+    `averaged` is the mean of the iterates after step t0, and until then the last one. Equal to
+    torch.optim.ASGD, where a change of lr takes effect one step late. Polyak and Juditsky, 1992.
+
+    lr: The first rate, as a number or a schedule.
+    lambd, alpha: λ and α.
+    t0: The step after which averaging starts.
+    shared: See `Optimizer`. It refuses `state_dtype`.
+
+    >>> w = np.ones(2)
+    >>> ds.ASGD(w).step([1, -2])
+    >>> w.round(3)
+    array([0.99, 1.02])
+    """
+
+    _rule = RULES["ASGD"]
+
+    def __init__(
+        self,
+        params: Params,
+        lr: LearningRate = 1e-2,
+        lambd: float = 1e-4,
+        alpha: float = 0.75,
+        t0: float = 1e6,
+        **shared: Unpack[SharedKeywords],
+    ) -> None:
+        Optimizer.__init__(self, params, own_arguments(locals()), shared)
 
 
 class AdaGrad(Optimizer):
-    """r += g², then w -= ηg / (√r + ε), with η = lr / (1 + t·lr_decay). Duchi et al., 2011.
+    """r += g², then w -= ηg / (√r + ε), with η = lr / (1 + t·lr_decay).
 
-    Equal to torch.optim.Adagrad. `eps_inside_sqrt` divides by √(r + ε) instead, as Optax does. See
-    `Optimizer` for the shared keywords.
+    Equal to torch.optim.Adagrad. Duchi et al., 2011.
+
+    lr, lr_decay, eps: As above. lr is a number or a schedule.
+    initial_accumulator_value: The first r.
+    eps_inside_sqrt: Divide by √(r + ε) instead, as Optax does.
+    rowwise: Keep one r for each row of a C-ordered table, which adds the mean of the row's g².
+    shared: See `Optimizer`.
+
+    >>> w = np.ones(2)
+    >>> ds.AdaGrad(w).step([1, -2])
+    >>> w.round(3)
+    array([0.99, 1.01])
     """
 
     _rule = RULES["AdaGrad"]
@@ -54,24 +99,28 @@ class AdaGrad(Optimizer):
         initial_accumulator_value: float = 0.0,
         eps: float = 1e-10,
         eps_inside_sqrt: bool = False,
+        rowwise: bool = False,
         **shared: Unpack[SharedKeywords],
     ) -> None:
-        own = {
-            "lr": lr,
-            "lr_decay": lr_decay,
-            "initial_accumulator_value": initial_accumulator_value,
-            "eps": eps,
-            "eps_inside_sqrt": eps_inside_sqrt,
-        }
-        super().__init__(params, own, shared)
+        Optimizer.__init__(self, params, own_arguments(locals()), shared)
 
 
 class RMSProp(Optimizer):
-    """r = αr + (1 - α)g², then w -= ηg / (√r + ε). Tieleman and Hinton, 2012.
+    """r = αr + (1 - α)g², then w -= ηg / (√r + ε).
 
-    Equal to torch.optim.RMSprop. `centered` subtracts the squared running mean of g from r.
-    `momentum` passes the quotient through a buffer. `eps_inside_sqrt` divides by √(r + ε) instead,
-    as Optax does. See `Optimizer` for the shared keywords.
+    Equal to torch.optim.RMSprop. Tieleman and Hinton, 2012.
+
+    lr: The rate η, as a number or a schedule.
+    alpha, eps: α and ε.
+    momentum: Pass the quotient through a buffer that decays by this factor.
+    centered: Subtract the squared running mean of g from r.
+    eps_inside_sqrt: Divide by √(r + ε) instead, as Optax does.
+    shared: See `Optimizer`.
+
+    >>> w = np.ones(2)
+    >>> ds.RMSProp(w).step([1, -2])
+    >>> w.round(3)
+    array([0.9, 1.1])
     """
 
     _rule = RULES["RMSProp"]
@@ -87,50 +136,63 @@ class RMSProp(Optimizer):
         eps_inside_sqrt: bool = False,
         **shared: Unpack[SharedKeywords],
     ) -> None:
-        own = {
-            "lr": lr,
-            "alpha": alpha,
-            "eps": eps,
-            "momentum": momentum,
-            "centered": centered,
-            "eps_inside_sqrt": eps_inside_sqrt,
-        }
-        super().__init__(params, own, shared)
+        Optimizer.__init__(self, params, own_arguments(locals()), shared)
 
 
-class Adam(Optimizer):
-    """s = β₁s + (1 - β₁)g, r = β₂r + (1 - β₂)g², then w -= ηŝ / (√r̂ + ε). Kingma and Ba, 2015.
+class Adadelta(Optimizer):
+    """r = ρr + (1 - ρ)g², d = g·√(u + ε) / √(r + ε), u = ρu + (1 - ρ)d², then w -= ηd.
 
-    A hat divides by 1 - βᵗ. Equal to torch.optim.Adam. `amsgrad` uses the largest r so far.
-    `eps_inside_sqrt` divides by √(r̂ + ε) instead. See `Optimizer` for the shared keywords.
+    Equal to torch.optim.Adadelta. Zeiler, 2012.
+
+    lr: The rate η, as a number or a schedule.
+    rho, eps: ρ and ε. The first steps are about √(ε / (1 - ρ)) long.
+    shared: See `Optimizer`.
+
+    >>> w = np.ones(2)
+    >>> ds.Adadelta(w).step([1, -2])
+    >>> w.round(3)
+    array([0.997, 1.003])
     """
 
-    _rule = RULES["Adam"]
+    _rule = RULES["Adadelta"]
 
     def __init__(
         self,
         params: Params,
-        lr: LearningRate = 1e-3,
-        betas: tuple[float, float] = (0.9, 0.999),
-        eps: float = 1e-8,
-        amsgrad: bool = False,
-        eps_inside_sqrt: bool = False,
+        lr: LearningRate = 1.0,
+        rho: float = 0.9,
+        eps: float = 1e-6,
         **shared: Unpack[SharedKeywords],
     ) -> None:
-        own = {
-            "lr": lr,
-            "betas": betas,
-            "eps": eps,
-            "amsgrad": amsgrad,
-            "eps_inside_sqrt": eps_inside_sqrt,
-        }
-        super().__init__(params, own, shared)
+        Optimizer.__init__(self, params, own_arguments(locals()), shared)
 
 
-class AdamW(Adam):
-    """Adam with decoupled decay: w *= 1 - η·weight_decay first. Loshchilov and Hutter, 2019.
+class Rprop(Optimizer):
+    """Each entry moves against the sign of its gradient, by a step size of its own.
 
-    Equal to torch.optim.AdamW; `weight_decay` defaults to 0.01.
+    The size grows while the sign holds. When the sign turns, the size shrinks and the entry sits
+    out one step. It suits exact gradients, not minibatches. Equal to torch.optim.Rprop. Riedmiller
+    and Braun, 1993.
+
+    lr: The first step size.
+    etas: The factors by which a size shrinks and grows.
+    step_sizes: The least and the greatest size.
+    shared: See `Optimizer`. It refuses `l1`, and any set but a box.
+
+    >>> w = np.ones(2)
+    >>> ds.Rprop(w).step([1, -2])
+    >>> w.round(3)
+    array([0.99, 1.01])
     """
 
-    _rule = RULES["AdamW"]
+    _rule = RULES["Rprop"]
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float = 1e-2,
+        etas: tuple[float, float] = (0.5, 1.2),
+        step_sizes: tuple[float, float] = (1e-6, 50),
+        **shared: Unpack[SharedKeywords],
+    ) -> None:
+        Optimizer.__init__(self, params, own_arguments(locals()), shared)

@@ -12,8 +12,8 @@ import numpy as np
 from downslope import _core
 from downslope._engine.atomic import run_to_the_end
 from downslope._engine.checks import integer, number
-from downslope._engine.parameter import Parameter
-from downslope._engine.rules import Rule
+from downslope._engine.parameter import FIRST_SCALAR, Parameter
+from downslope._engine.rule_parts import Rule
 from downslope._engine.settings import LearningRate
 from downslope.optimizers._tree import Tree
 from downslope.schedules import Plateau, Warmup
@@ -31,6 +31,8 @@ class _Stateful(Protocol):
     _plan: _core.Plan
 
     def _apply_rates(self) -> None: ...
+    def _progress(self) -> Any: ...
+    def _progress_restorer(self, saved: Any) -> Callable[[], None]: ...
 
 
 def snapshot(optimizer: _Stateful, *, copy: bool, with_weights: bool = False) -> dict[str, Any]:
@@ -47,12 +49,17 @@ def snapshot(optimizer: _Stateful, *, copy: bool, with_weights: bool = False) ->
             and {"kind": type(average).__name__, **dataclasses.asdict(average)},  # type: ignore[call-overload]
             "arrays": {name: a.copy("K") if copy else a for name, a in arrays.items()},
         }
+        if names := [scalar.name for scalar in parameter.kernel.scalars]:
+            values = parameter.clock[FIRST_SCALAR:].tolist()
+            records[key]["scalars"] = dict(zip(names, values, strict=False))
+    progress = optimizer._progress()
     return {
         "format": FORMAT,
         "optimizer": optimizer._rule.name,
         "steps": optimizer._plan.steps,
         "lr": _rate_progress(keywords["lr"]),
         "parameters": records,
+        **({} if progress is None else {"progress": progress}),
     }
 
 
@@ -64,14 +71,19 @@ def restore(optimizer: _Stateful, saved: Mapping[str, Any], *, with_weights: boo
         check_compatible(saved, expected)
         steps = integer("the saved step count", saved["steps"])
         rates = [_rate_restorer(keywords, saved["lr"])]
+        set_progress = optimizer._progress_restorer(saved.get("progress"))
         copies: list[tuple[Any, Any]] = []
         for key, parameter in zip(optimizer._tree.keys, optimizer._parameters, strict=True):
             record = saved["parameters"][key]
             clock = (
                 integer("a saved step", record["step"]),
                 number("a saved carry", record["carry"]),
+                *(
+                    number(f"a saved {s.name}", record["scalars"][s.name])
+                    for s in parameter.kernel.scalars
+                ),
             )
-            copies.append((parameter.clock, clock))
+            copies.append((parameter.clock[: len(clock)], clock))
             for name, target in expected["parameters"][key]["arrays"].items():
                 copies.append((target, record["arrays"][name]))
             if "lr" in (changes := keywords["overrides"].get(key, {})):
@@ -79,7 +91,8 @@ def restore(optimizer: _Stateful, saved: Mapping[str, Any], *, with_weights: boo
 
     set_steps = functools.partial(setattr, optimizer._plan, "steps", steps)
     writes = [functools.partial(np.copyto, target, source) for target, source in copies]
-    run_to_the_end([*writes, *rates, set_steps, optimizer._apply_rates])
+    forget = optimizer._plan.forget_missed_steps
+    run_to_the_end([forget, *writes, *rates, set_steps, set_progress, optimizer._apply_rates])
 
 
 @contextlib.contextmanager

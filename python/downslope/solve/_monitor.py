@@ -29,11 +29,11 @@ _PROGRESS = ("row", "change", "previous_x", "best_x", "best_score", "best_fun", 
 
 
 def leaves(name: str, tree: Any) -> list[Array]:
-    """The arrays of one array, a list, a tuple or a dict. None entries are left out."""
-    parts = tree.values() if isinstance(tree, Mapping) else tree
+    """The arrays in any nesting of lists, tuples and dicts. None entries are left out."""
     if not isinstance(tree, Mapping | list | tuple):
-        parts = [tree]
-    return [real_array(name, part) for part in parts if part is not None]
+        return [] if tree is None else [real_array(name, tree)]
+    parts = tree.values() if isinstance(tree, Mapping) else tree
+    return [array for part in parts for array in leaves(name, part)]
 
 
 def total_norm(arrays: Iterable[Array]) -> float:

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from downslope._engine.checks import Array, integer, scalar
+from downslope._engine.settings import Settings
 from downslope.optimizers import Optimizer, Rows
 from downslope.solve._monitor import Monitor, Stop, leaves, total_norm
 from downslope.solve._result import INTERRUPTED, Result, Status, Verdict
@@ -57,6 +58,10 @@ class _Alone:
         return verdict
 
 
+def _decays_apart(settings: Settings) -> bool:
+    return settings.kernel.decay != "coupled" and settings.kernel.values.weight_decay != 0
+
+
 class _Epochs:
     def __init__(
         self, opt: Optimizer, team: _Alone, batch_fn: BatchFunction, monitor: Monitor
@@ -68,10 +73,10 @@ class _Epochs:
         self._sums: list[Array] = []
         if monitor._has(GradientNorm):
             settings = [parameter.settings for parameter in opt._parameters]
-            if any(s.project or s.group.l1 or s.kernel.decoupled_decay for s in settings):
+            if any(s.project or s.group.l1 or _decays_apart(s) for s in settings):
                 raise ValueError(
-                    "with project, l1 or AdamW the gradient does not vanish at the optimum; "
-                    "stop with ParameterChange or ObjectiveChange"
+                    "with project, l1 or a decay as in AdamW, the gradient does not vanish at the "
+                    "optimum; stop with ParameterChange or ObjectiveChange"
                 )
             self._sums = [np.zeros(parameter.shape) for parameter in opt._parameters]
 
@@ -101,6 +106,7 @@ class _Epochs:
             timed = batch + 1 < batches and self._monitor._has(TimeLimit)
             if timed and (late := team._agree(self._monitor._out_of_time())):
                 return late
+        self._opt.catch_up()
         row = {"fun": total / count if count else math.nan, "nfev": self.calls}
         if self._sums:
             row["grad_norm"] = self._mean_gradient_norm(count)
@@ -192,6 +198,7 @@ def train(
         except KeyboardInterrupt:
             verdict = INTERRUPTED
 
+    opt.catch_up()
     if monitor._best_x is not None:
         monitor.restore_best(params)
         loss = monitor._best_fun

@@ -1,12 +1,68 @@
-"""Drop-in replacements for the classes of torch.optim, and autograd for `ds.minimize`."""
+"""A drop-in replacement for torch.optim, and autograd for `ds.minimize`.
+
+Each class also takes maximize, clip_norm, clip_value, weight_decay, l1, project, average, track,
+state_dtype and on_nonfinite, as `downslope.Optimizer` describes them, and lazy_rows, as its method
+`catch_up` does. A parameter group may set any of them but clip_norm, track and on_nonfinite, which
+here defaults to "propagate". `foreach`, `fused` and `capturable` change nothing on the CPU.
+
+`LBFGS`, `Optimizer`, `lr_scheduler`, `swa_utils` and `swap_in_optimizer_params_and_state` are
+PyTorch's own objects.
+"""
+
+import sys as _sys
 
 from downslope._engine.extras import needs_extra as _needs_extra
 from downslope._engine.pickling import publish as _publish
 
 with _needs_extra("torch"):
+    from torch.optim import (
+        LBFGS,
+        Optimizer,
+        lr_scheduler,
+        swa_utils,
+        swap_in_optimizer_params_and_state,
+    )
+
+    from downslope.torch._adam import Adam, Adamax, AdamW, Lion, NAdam, RAdam, SparseAdam
     from downslope.torch._autograd import hessp, value_and_grad
-    from downslope.torch._rules import SGD, Adagrad, Adam, AdamW, RMSprop
+    from downslope.torch._layerwise import LAMB, Adafactor, Muon
+    from downslope.torch._rules import ASGD, SGD, Adadelta, Adagrad, RMSprop, Rprop
+    from downslope.torch._schedule_free import ScheduleFreeAdamW
 
-__all__ = ["SGD", "Adagrad", "Adam", "AdamW", "RMSprop", "hessp", "value_and_grad"]
+__all__ = [
+    "ASGD",
+    "LAMB",
+    "LBFGS",
+    "SGD",
+    "Adadelta",
+    "Adafactor",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "Adamax",
+    "Lion",
+    "Muon",
+    "NAdam",
+    "Optimizer",
+    "RAdam",
+    "RMSprop",
+    "Rprop",
+    "ScheduleFreeAdamW",
+    "SparseAdam",
+    "hessp",
+    "lr_scheduler",
+    "swa_utils",
+    "swap_in_optimizer_params_and_state",
+    "value_and_grad",
+]
 
-_publish(__name__, map(globals().get, __all__))
+_publish(
+    __name__,
+    (
+        item
+        for item in map(globals().get, __all__)
+        if getattr(item, "__module__", "").startswith(__name__)
+    ),
+)
+# For `from downslope.torch.lr_scheduler import StepLR`.
+_sys.modules.update({f"{__name__}.lr_scheduler": lr_scheduler, f"{__name__}.swa_utils": swa_utils})

@@ -4,7 +4,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import torch
 
@@ -12,11 +12,11 @@ from downslope._engine import pickling
 from downslope._engine.atomic import fork_safe_lock, run_to_the_end
 from downslope._engine.checks import number
 from downslope._engine.plan import StepInfo, step_info
-from downslope._engine.rules import Rule
-from downslope.torch import _saving, _sharding
+from downslope._engine.rule_parts import Rule
+from downslope.torch import _namesakes, _saving, _sharding
 from downslope.torch._binding import Binding
 from downslope.torch._groups import AVERAGE_STEP, DEFAULTS, BoundGroup
-from downslope.torch._tensors import check_tensor
+from downslope.torch._hooks import wrapped_when_needed
 
 
 @dataclass
@@ -34,17 +34,22 @@ class _Internals:
     lock: Any = field(default_factory=fork_safe_lock)
 
 
-class Optimizer(torch.optim.Optimizer):
+class Fused(torch.optim.Optimizer):
+    """It comes before a namesake from torch.optim among the bases of a class, and replaces it."""
+
     _rule: ClassVar[Rule]
     _marks: ClassVar[tuple[str, ...]]  # Keys of a group that every state dict of this class has.
+    _more_keywords: ClassVar[tuple[str, ...]] = ()  # Settings of the rule that PyTorch's lacks.
 
     def __init__(self, params: Any, own: dict[str, Any], shared: dict[str, Any]) -> None:
-        for keyword in shared.keys() - DEFAULTS.keys() - {"eps_inside_sqrt"}:
+        for keyword in shared.keys() - DEFAULTS.keys() - {*self._more_keywords}:
             raise TypeError(f"{type(self).__name__} has no keyword {keyword!r}")
         self._internals = _Internals(_sharding.enclosing_zero_group())
+        if namesake := _namesakes.namesake_of(type(self)):
+            _namesakes.check_arguments(namesake, own)
         number("lr", own["lr"].item() if torch.is_tensor(own["lr"]) else own["lr"], at_least=0)
-        BoundGroup(own | shared, self._choose_rule, strict=True)
-        super().__init__(params, own | shared)
+        BoundGroup(own | shared, self._choose_rule, strict=not namesake)
+        torch.optim.Optimizer.__init__(self, params, own | shared)
 
     @classmethod
     def _choose_rule(cls, keywords: Mapping[str, Any]) -> Rule:
@@ -54,39 +59,90 @@ class Optimizer(torch.optim.Optimizer):
         super().add_param_group(param_group)
         try:
             BoundGroup(param_group, self._choose_rule)
-            for index, param in enumerate(param_group["params"]):
-                if param.requires_grad and not param.is_meta:
-                    check_tensor(f"parameter {index} of group {len(self.param_groups) - 1}", param)
+            if reason := _namesakes.obstacle(self, now=False):
+                _namesakes.check_can_defer(self, reason)
         except (TypeError, ValueError):
             self.param_groups.pop()
             raise
         if param_group.get("average") is not None:
             param_group.setdefault(AVERAGE_STEP, 0)
 
-    @torch._compile._disable_dynamo
+    @wrapped_when_needed
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Take one step on every parameter that has a gradient."""
+        """Take one step on every parameter that has a gradient. Returns what `closure` does."""
         internals, loss = self._internals, None
-        self._refuse_while_swapped("step")
+        if internals.swapped:
+            self._refuse_while_swapped("step")
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
         with internals.lock:
-            binding = self._current_binding()
-            binding.step(self._steps() if binding.averages else 0)
+            if (binding := self._binding_unless_deferred()) is None:
+                _namesakes.step(self)
+            else:
+                self._step(binding)
         return loss
+
+    def _step(self, binding: Binding) -> None:
+        steps = self._steps() if binding.averages else 0
+        binding.begin_step(steps)
+        binding.step(steps)
+
+    def _binding_unless_deferred(self) -> Binding | None:
+        """None if the step falls to PyTorch's own implementation."""
+        internals = self._internals
+        if internals.binding is not None or not _namesakes.obstacle(self):
+            try:
+                binding = self._current_binding()
+                if not binding.differentiable:
+                    return binding
+            except (TypeError, ValueError):
+                if not _namesakes.obstacle(self):
+                    raise
+        self.catch_up()
+        internals.binding = None
+        _namesakes.check_can_defer(self, cast(Exception, _namesakes.obstacle(self)))
+        return None
 
     def _current_binding(self, *, copy_state: bool = False) -> Binding:
         internals = self._internals
         binding, internals.binding = internals.binding, None  # In case what follows fails half-way.
-        if binding is None or not binding.follows(self.param_groups):
-            binding = Binding(self.param_groups, self._choose_rule, internals.zero_group, binding)
-        binding.update(self.state, copy_state=copy_state)
+        try:
+            if binding is None or not binding.follows(self.param_groups):
+                binding = Binding(
+                    self.param_groups, self._choose_rule, internals.zero_group, binding
+                )
+            binding.update(self.state, copy_state=copy_state)
+        except BaseException:
+            if binding is not None:
+                binding.plan.catch_up_all()
+            raise
         internals.binding = binding
         return binding
 
+    def catch_up(self, param: torch.Tensor | None = None, rows: Any = None) -> None:
+        """With `lazy_rows`, give rows the decay, `l1` and averaging of the steps that they missed.
+
+        Call it before a forward pass reads those rows, and before you save or evaluate the model.
+
+        param: The table. By default, all parameters catch up.
+        rows: A tensor of row indices, of any shape. By default, all rows catch up.
+
+        >>> table = torch.nn.Embedding.from_pretrained(torch.ones(2, 1), False, sparse=True)
+        >>> opt = dt.SGD(table.parameters(), 0.5, weight_decay=1, lazy_rows=True)
+        >>> hook = table.register_forward_pre_hook(lambda m, args: opt.catch_up(m.weight, args[0]))
+        >>> table(torch.tensor([0])).sum().backward()
+        >>> opt.step()
+        >>> table(torch.tensor([1])).item()
+        0.5
+        """
+        with self._internals.lock:
+            if (binding := self._internals.binding) is not None:
+                binding.catch_up(param, rows, self.state)
+
     def _share_memory(self) -> None:
         with self._internals.lock:
+            self.catch_up()
             params = [param for group in self.param_groups for param in group["params"]]
             trained = [index for index, param in enumerate(params) if param.requires_grad]
             binding, self._internals.binding = self._current_binding(), None
@@ -117,12 +173,17 @@ class Optimizer(torch.optim.Optimizer):
         return StepInfo(None, None, False) if binding is None else step_info(binding.plan)
 
     def _averages(self) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        self.catch_up()
         steps = self._steps()
         for group in self.param_groups:
-            average = group.get("average")
-            begun = average is not None and steps >= average._first_step()
+            if (average := group.get("average")) is None:
+                name = self._choose_rule(group).kernel(group, strict=False).average
+            else:
+                name = "average" if steps >= average._first_step() else None
             for param in group["params"]:
-                yield param, self.state.get(param, {}).get("average", param) if begun else param
+                entries = self.state.get(param, {})
+                begun = name in entries and (average is not None or entries["step"] > 0)
+                yield param, entries[name] if begun else param
 
     @property
     def averaged(self) -> list[torch.Tensor]:
@@ -151,8 +212,12 @@ class Optimizer(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """As torch.optim's. It leaves out `project` and `average`, which the constructor gives."""
-        with self.register_state_dict_post_hook(lambda _, s: _saving.export(s), prepend=True):
+        self.catch_up()
+        with self.register_state_dict_post_hook(lambda _, s: self._export(s), prepend=True):
             return super().state_dict()
+
+    def _export(self, saved: dict[str, Any]) -> None:
+        _saving.export(saved)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Copy in this class's state, or its namesake's in torch.optim, after checking it."""
@@ -175,11 +240,14 @@ class Optimizer(torch.optim.Optimizer):
             params = (param for group in self.param_groups for param in group["params"])
             self.state.update({p: dict(given[k]) for k, p in enumerate(params) if given[k]})
             self._check_saved_state()
+            internals.binding = None
+            if _namesakes.obstacle(self):
+                _saving.move_to_parameters(self)
+                return
             for group in self.param_groups:
                 if AVERAGE_STEP in group:  # A partial load leaves the count of a new optimizer.
                     least = self._most_steps_of_a_parameter()
                     group[AVERAGE_STEP] = max(group[AVERAGE_STEP], least)
-            internals.binding = None
             self._current_binding(copy_state=True)
 
         with (
@@ -195,19 +263,21 @@ class Optimizer(torch.optim.Optimizer):
 
     def _check_saved_state(self) -> None:
         for group in self.param_groups:
-            states = self._choose_rule(group).kernel(group, strict=False).states
-            needed = {state.name for state in states} - {"momentum_buffer"}
+            kernel = self._choose_rule(group).kernel(group, strict=False)
             for param in group["params"]:
+                own = kernel.for_shape(param.shape)
+                needed = {state.name for state in (*own.states, *own.scalars)} - {"momentum_buffer"}
                 entries = self.state.get(param, {})
                 has_ours = not entries.keys().isdisjoint({"step", *needed})
                 if has_ours and (missing := needed - entries.keys()):
                     raise ValueError(f"the saved state lacks {', '.join(sorted(missing))}")
 
     def __getstate__(self) -> dict[str, Any]:
+        self.catch_up()
         return pickling.wrap(super().__getstate__())
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """For pickles, and for `load_state_dict`. Both hold PyTorch's own attributes."""
-        super().__setstate__(pickling.unwrap(state)[1])
+        torch.optim.Optimizer.__setstate__(self, pickling.unwrap(state)[1])
         if not hasattr(self, "_internals"):
             self._internals = _Internals()

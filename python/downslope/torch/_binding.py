@@ -9,7 +9,7 @@ import torch
 
 from downslope import _core
 from downslope._engine.atomic import run_to_the_end
-from downslope._engine.gradients import convert
+from downslope._engine.gradients import row_indices
 from downslope._engine.parameter import allocate_state
 from downslope._engine.plan import nonfinite_error
 from downslope._engine.settings import whole_step_options
@@ -34,6 +34,8 @@ class Binding:
         earlier: "Binding | None" = None,
     ) -> None:
         """What `earlier` has bound carries over, if the parameter and its settings are the same."""
+        if earlier is not None:
+            earlier.plan.catch_up_all()
         kept = {id(bound.group): bound for bound in earlier.groups} if earlier else {}
         self.groups: list[BoundGroup] = [
             bound
@@ -49,11 +51,13 @@ class Binding:
         self._tensors: list[BoundTensor | None] = [None] * len(self._params)
         self._slots: list[_core.Slot | None] = [None] * len(self._params)
         self._staged: dict[int, BoundTensor] = {}
+        self._eager: set[int] = set()
         self.averages = [bound.group for bound in self.groups if bound.settings.average]
-        self._names = {s.name for bound in self.groups for s in bound.settings.kernel.states}
+        self.differentiable = any(group.get("differentiable") for group in param_groups)
+        self._names = {name for bound in self.groups for name in bound.settings.kernel.names}
         self._names |= {"step", "average"} if self.averages else {"step"}
         self._watch = _core.Watch(self._params, tuple(self._names))
-        self.plan = self._make_plan(zero_group)
+        self.plan: _core.Plan = self._make_plan(zero_group)
         self._earlier = earlier
 
     def _make_plan(self, zero_group: Any) -> _core.Plan:
@@ -82,18 +86,23 @@ class Binding:
 
     def update(self, state: State, *, copy_state: bool = False) -> None:
         """Bind what has changed. If this raises, the binding must be dropped."""
+        if self.differentiable:
+            return
         if self._earlier is not None:
             self._carry_over(self._earlier, state)
             self._earlier = None
         if (changes := self._watch.changes(state)) is None:
             return
         moved, changed = changes
+        self._follow_moves(moved, state)
+        if changed:
+            self.bind(changed, state, copy_state=copy_state)
+
+    def _follow_moves(self, moved: list[int], state: State) -> None:
         for index in moved:
             if (tensor := self._tensors[index]) is not None:
                 self.plan.move_weights(index, tensor.follow_move())
                 self._watch.record(index, state.get(tensor.param), True)
-        if changed:
-            self.bind(changed, state, copy_state=copy_state)
 
     def _carry_over(self, earlier: "Binding", state: State) -> None:
         stale = set(itertools.chain(*earlier._watch.changes(state) or ()))
@@ -114,10 +123,12 @@ class Binding:
         for index in indices:
             param, (bound, k) = self._params[index], self._places[index]
             entries = state.get(param) or {}
+            self.plan.catch_up(index, None)
             self._set(index, None, None)
+            bound.begin_step(0)  # Some state starts from the rate.
             if all_ or param.grad is not None or self._has_state(entries):
                 key = bound.group["param_names"][k] if "param_names" in bound.group else index
-                tensor = BoundTensor(f"parameter {key!r}", param, bound.settings)
+                tensor = BoundTensor(f"parameter {key!r}", param, bound.settings, bound.lazy_rows)
                 tensor.adopt_state(entries, copy=copy_state)
                 fresh.append((index, tensor, entries))
         allocate_state([tensor.parameter for _, tensor, _ in fresh])
@@ -142,15 +153,33 @@ class Binding:
         self._staged.pop(index, None)
         if tensor is not None and tensor.staged:
             self._staged[index] = tensor
+        self._eager.discard(index)
+        if tensor is not None and tensor.must_not_wait:
+            self._eager.add(index)
 
     def tensors(self) -> Iterator[BoundTensor]:
         return filter(None, self._tensors)
 
-    def step(self, steps: int) -> None:
-        """Take the step that follows `steps` others."""
-        plan, (gradients, stepping) = self.plan, self._watch.gradients()
+    def catch_up(self, param: torch.Tensor | None, rows: Any, state: State) -> None:
+        if not any(bound.lazy_rows for bound in self.groups):
+            return
+        if param is None:
+            indices = list(range(len(self._params)))
+        elif not (indices := [k for k, own in enumerate(self._params) if own is param]):
+            raise ValueError("param is not a parameter of this optimizer")
+        self._follow_moves((self._watch.changes(state) or ([], []))[0], state)
+        for index in indices:
+            if (tensor := self._tensors[index]) is not None:
+                listed = None if rows is None else row_indices(tensor.parameter, rows).ravel()
+                self.plan.catch_up(index, listed)
+
+    def begin_step(self, steps: int) -> None:
+        """Set the rates of the step that follows `steps` others."""
         for bound in self.groups:
             bound.begin_step(steps)
+
+    def step(self, steps: int) -> None:
+        plan, (gradients, stepping) = self.plan, self._watch.gradients()
         for tensor in self._staged.values():
             tensor.staging.copy_(tensor.own)
         plan.steps = steps
@@ -163,6 +192,8 @@ class Binding:
             raise nonfinite_error(plan, lambda index: _bound(self._tensors, index).parameter.name)
 
     def _finish_step(self, stepped: list[torch.Tensor]) -> None:
+        for index in self._eager:
+            self.plan.catch_up(index, None)
         if self._staged:
             staged = self._staged.values()
             run_to_the_end([functools.partial(t.own.copy_, t.staging) for t in staged])
@@ -180,4 +211,4 @@ def _bound(tensors: list[BoundTensor | None], index: int) -> BoundTensor:
 
 def _read(tensors: list[BoundTensor | None], index: int, gradient: torch.Tensor) -> Any:
     tensor = _bound(tensors, index)
-    return convert(tensor.parameter, tensor.gradient(gradient))
+    return tensor.gradient(gradient)

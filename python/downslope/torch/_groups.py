@@ -1,24 +1,28 @@
 """A parameter group's dict, followed from step to step."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any, TypeAlias
 
 import torch
 
-from downslope._engine.rules import Number, Rule
+from downslope._engine.checks import flag
+from downslope._engine.rule_parts import Number, Rule
 from downslope._engine.settings import PER_ARRAY_DEFAULTS, WHOLE_STEP_DEFAULTS, Settings
 
 DEFAULTS: Mapping[str, Any] = {
     **PER_ARRAY_DEFAULTS,
     **{name: value for name, value in WHOLE_STEP_DEFAULTS.items() if name != "overrides"},
     "on_nonfinite": "propagate",
+    "lazy_rows": False,
 }
+# With these at their defaults, a group is one that PyTorch's own implementation can step.
+_OURS = {**DEFAULTS, "eps_inside_sqrt": False, "rowwise": False}
 WHOLE_STEP = ("clip_norm", "track", "on_nonfinite")
 # In a group that averages, the optimizer's steps so far. Wrappers such as ZeRO save the groups and
 # the parameters' state and nothing else, and no parameter need have taken every step.
 AVERAGE_STEP = "average_step"
 
-_STRUCTURAL = ("project", "average", "state_dtype", "differentiable", *WHOLE_STEP)
+_STRUCTURAL = ("project", "average", "state_dtype", "lazy_rows", *WHOLE_STEP)
 _RATE = Number(0.0)
 
 ChooseRule: TypeAlias = Callable[[Mapping[str, Any]], Rule]
@@ -32,11 +36,10 @@ class BoundGroup:
 
     def __init__(self, group: dict[str, Any], choose_rule: ChooseRule, strict: bool = False):
         self.group, self._choose_rule, self.keywords = group, choose_rule, {**DEFAULTS, **group}
-        if self.keywords.get("differentiable"):
-            raise ValueError("differentiable=True is not supported: the step runs outside autograd")
+        self.lazy_rows = flag("lazy_rows", self.keywords["lazy_rows"])
         rule = choose_rule(self.keywords)
         self.settings = Settings(rule, self.keywords, strict)
-        _RATE.read("lr", group["lr"], strict=False)
+        self.settings.group.lr = _RATE.read("lr", group["lr"], strict=False)
         self._names = (*DEFAULTS, *rule.settings, "differentiable", "decoupled_weight_decay")
         self._seen: list[Any] | None = None
 
@@ -44,6 +47,8 @@ class BoundGroup:
         """Take the group's numbers. False if its parameters have to be bound again."""
         values = list(map(self.group.get, self._names))
         if values != self._seen:
+            if self.group.get("differentiable"):
+                return False
             keywords, settings = {**DEFAULTS, **self.group}, self.settings
             kernel = self._choose_rule(keywords).kernel(keywords, strict=False)
             if kernel.structure != settings.kernel.structure or any(
@@ -57,6 +62,12 @@ class BoundGroup:
     def begin_step(self, steps: int) -> None:
         lr = self.group["lr"]
         self.settings.begin_step(steps, lr if type(lr) is float else _RATE.read("lr", lr, False))
+
+
+def our_keywords_in(group: Mapping[str, Any], pytorch_has: Container[str]) -> list[str]:
+    """Those that are set, and that PyTorch's class of the same name would ignore."""
+    names = (name for name in _OURS if name not in pytorch_has)
+    return [name for name in names if group.get(name, _OURS[name]) != _OURS[name]]
 
 
 def _is_immutable(value: object) -> bool:

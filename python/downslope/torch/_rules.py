@@ -1,27 +1,33 @@
-"""torch.optim's classes, with their signatures.
+"""The classes of the SGD and AdaGrad families, with PyTorch's signatures."""
 
-Each also takes clip_norm, clip_value, l1, project, average, track, state_dtype, on_nonfinite and
-eps_inside_sqrt, as `downslope.Optimizer` describes them. A parameter group may set any of them but
-clip_norm, track and on_nonfinite, which here defaults to "propagate". `foreach`, `fused` and
-`capturable` change nothing.
-"""
-
-from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from downslope._engine.rules import RULES, Rule
-from downslope.torch._base import Optimizer
+from downslope._engine.rule_parts import own_arguments
+from downslope._engine.rules import RULES
+from downslope.torch import _namesakes
+from downslope.torch._adam import Adam as Adam
+from downslope.torch._adam import AdamW as AdamW  # Pickles of format 1 look for them here.
+from downslope.torch._base import Fused
 
 
-def _own(arguments: dict[str, Any]) -> dict[str, Any]:
-    return {k: v for k, v in arguments.items() if k not in ("self", "params", "shared")}
+class SGD(Fused, torch.optim.SGD):
+    """torch.optim.SGD, with its arguments.
 
+    `downslope.SGD` has the formula and its source, and `downslope.torch` the other keywords.
 
-class SGD(Optimizer):
-    """torch.optim.SGD, as one sweep over all parameters."""
+    >>> w = torch.ones(2, requires_grad=True)
+    >>> w.grad = torch.tensor([1.0, -2.0])
+    >>> dt.SGD([w], lr=0.1).step()
+    >>> w.detach().round(decimals=3)
+    tensor([0.9000, 1.2000])
+    """
+
+    _rule, _marks = RULES["SGD"], ("dampening",)
+    _more_keywords = ("eps_inside_sqrt",)
 
     def __init__(
         self,
@@ -38,13 +44,54 @@ class SGD(Optimizer):
         fused: bool | None = None,
         **shared: Any,
     ) -> None:
-        Optimizer.__init__(self, params, _own(locals()), shared)
-
-    _rule, _marks = RULES["SGD"], ("dampening",)
+        Fused.__init__(self, params, own_arguments(locals()), shared)
 
 
-class Adagrad(Optimizer):
-    """torch.optim.Adagrad. Its state appears with the first gradient."""
+class ASGD(Fused, torch.optim.ASGD):
+    """torch.optim.ASGD, with its arguments. `averaged` reads its `ax`.
+
+    `downslope.ASGD` has the formula and its source, and `downslope.torch` the other keywords.
+
+    >>> w = torch.ones(2, requires_grad=True)
+    >>> w.grad = torch.tensor([1.0, -2.0])
+    >>> dt.ASGD([w]).step()
+    >>> w.detach().round(decimals=3)
+    tensor([0.9900, 1.0200])
+    """
+
+    _rule, _marks = RULES["ASGD"], ("lambd",)
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-2,
+        lambd: float = 1e-4,
+        alpha: float = 0.75,
+        t0: float = 1e6,
+        weight_decay: float = 0,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        differentiable: bool = False,
+        capturable: bool = False,
+        **shared: Any,
+    ) -> None:
+        Fused.__init__(self, params, own_arguments(locals()), shared)
+
+
+class Adagrad(Fused, torch.optim.Adagrad):
+    """torch.optim.Adagrad, with its arguments. `rowwise=True` keeps one sum for each row.
+
+    `downslope.AdaGrad` has the formula and its source, and `downslope.torch` the other keywords.
+
+    >>> w = torch.ones(2, requires_grad=True)
+    >>> w.grad = torch.tensor([1.0, -2.0])
+    >>> dt.Adagrad([w]).step()
+    >>> w.detach().round(decimals=3)
+    tensor([0.9900, 1.0100])
+    """
+
+    _rule, _marks = RULES["AdaGrad"], ("lr_decay",)
+    _more_keywords = ("eps_inside_sqrt", "rowwise")
 
     def __init__(
         self,
@@ -61,17 +108,39 @@ class Adagrad(Optimizer):
         fused: bool | None = None,
         **shared: Any,
     ) -> None:
-        Optimizer.__init__(self, params, _own(locals()), shared)
+        Fused.__init__(self, params, own_arguments(locals()), shared)
+        if not _namesakes.keywords_beyond(self):
+            self._start_state()
 
-    _rule, _marks = RULES["AdaGrad"], ("lr_decay",)
+    def _start_state(self) -> None:
+        """At once, as in PyTorch. Under keywords of our own, it comes with the first gradient."""
+        for group in self.param_groups:
+            for param in group["params"]:
+                if param.requires_grad and not param.is_meta and not _namesakes.obstacle_in(param):
+                    first = group["initial_accumulator_value"]
+                    dtype = torch.promote_types(param.dtype, torch.float32)
+                    total = torch.full_like(param, first, dtype=dtype)
+                    self.state[param].update(step=torch.zeros((), dtype=torch.float64), sum=total)
 
     def share_memory(self) -> None:
         """Put the state in shared memory, for processes that train one model together."""
         self._share_memory()
 
 
-class RMSprop(Optimizer):
-    """torch.optim.RMSprop. It takes sparse gradients too."""
+class RMSprop(Fused, torch.optim.RMSprop):
+    """torch.optim.RMSprop, with its arguments. It takes sparse gradients too.
+
+    `downslope.RMSProp` has the formula and its source, and `downslope.torch` the other keywords.
+
+    >>> w = torch.ones(2, requires_grad=True)
+    >>> w.grad = torch.tensor([1.0, -2.0])
+    >>> dt.RMSprop([w]).step()
+    >>> w.detach().round(decimals=3)
+    tensor([0.9000, 1.1000])
+    """
+
+    _rule, _marks = RULES["RMSProp"], ("alpha",)
+    _more_keywords = ("eps_inside_sqrt",)
 
     def __init__(
         self,
@@ -88,61 +157,65 @@ class RMSprop(Optimizer):
         differentiable: bool = False,
         **shared: Any,
     ) -> None:
-        Optimizer.__init__(self, params, _own(locals()), shared)
-
-    _rule, _marks = RULES["RMSProp"], ("alpha",)
+        Fused.__init__(self, params, own_arguments(locals()), shared)
 
 
-class Adam(Optimizer):
-    """torch.optim.Adam. A sparse gradient moves its own rows alone, as in SparseAdam."""
+class Adadelta(Fused, torch.optim.Adadelta):
+    """torch.optim.Adadelta, with its arguments.
+
+    `downslope.Adadelta` has the formula and its source, and `downslope.torch` the other keywords.
+
+    >>> w = torch.ones(2, requires_grad=True)
+    >>> w.grad = torch.tensor([1.0, -2.0])
+    >>> dt.Adadelta([w]).step()
+    >>> w.detach().round(decimals=3)
+    tensor([0.9970, 1.0030])
+    """
+
+    _rule, _marks = RULES["Adadelta"], ("rho",)
 
     def __init__(
         self,
         params: ParamsT,
-        lr: float | Tensor = 1e-3,
-        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
-        eps: float = 1e-8,
+        lr: float | Tensor = 1.0,
+        rho: float = 0.9,
+        eps: float = 1e-6,
         weight_decay: float = 0,
-        amsgrad: bool = False,
-        *,
         foreach: bool | None = None,
-        maximize: bool = False,
+        *,
         capturable: bool = False,
+        maximize: bool = False,
         differentiable: bool = False,
-        fused: bool | None = None,
-        decoupled_weight_decay: bool = False,
         **shared: Any,
     ) -> None:
-        Optimizer.__init__(self, params, _own(locals()), shared)
-
-    _marks = ("betas",)
-
-    @classmethod
-    def _choose_rule(cls, keywords: Mapping[str, Any]) -> Rule:
-        return RULES["AdamW" if keywords["decoupled_weight_decay"] else "Adam"]
+        Fused.__init__(self, params, own_arguments(locals()), shared)
 
 
-class AdamW(Adam):
-    """torch.optim.AdamW."""
+class Rprop(Fused, torch.optim.Rprop):
+    """torch.optim.Rprop, with its arguments.
+
+    `downslope.Rprop` has the formula and its source, and `downslope.torch` the other keywords.
+
+    >>> w = torch.ones(2, requires_grad=True)
+    >>> w.grad = torch.tensor([1.0, -2.0])
+    >>> dt.Rprop([w]).step()
+    >>> w.detach().round(decimals=3)
+    tensor([0.9900, 1.0100])
+    """
+
+    _rule, _marks = RULES["Rprop"], ("etas",)
 
     def __init__(
         self,
         params: ParamsT,
-        lr: float | Tensor = 1e-3,
-        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
-        eps: float = 1e-8,
-        weight_decay: float = 1e-2,
-        amsgrad: bool = False,
+        lr: float | Tensor = 1e-2,
+        etas: tuple[float, float] = (0.5, 1.2),
+        step_sizes: tuple[float, float] = (1e-6, 50),
         *,
-        maximize: bool = False,
-        foreach: bool | None = None,
         capturable: bool = False,
+        foreach: bool | None = None,
+        maximize: bool = False,
         differentiable: bool = False,
-        fused: bool | None = None,
         **shared: Any,
     ) -> None:
-        Optimizer.__init__(self, params, _own(locals()) | {"decoupled_weight_decay": True}, shared)
-
-    @classmethod
-    def _choose_rule(cls, keywords: Mapping[str, Any]) -> Rule:
-        return RULES["AdamW"]
+        Fused.__init__(self, params, own_arguments(locals()), shared)

@@ -32,8 +32,13 @@ def export(saved: dict[str, Any]) -> None:
     for key in own & saved["state"].keys():
         entries = saved["state"][key] = dict(saved["state"][key])
         if isinstance(step := entries.get("step"), torch.Tensor) and step.is_cpu:
-            dtype = torch.float32 if step < _EXACT_IN_FLOAT32 else torch.float64
-            entries["step"] = step.to(dtype, copy=True)
+            entries["step"] = step.to(_dtype_of_count(float(step)), copy=True)
+
+
+def _dtype_of_count(steps: float) -> torch.dtype:
+    """PyTorch's, unless that would round the count."""
+    wide = steps >= _EXACT_IN_FLOAT32 or torch.get_default_dtype() == torch.float64
+    return torch.float64 if wide else torch.float32
 
 
 def complete_group(
@@ -53,3 +58,19 @@ def entries_of(optimizer: torch.optim.Optimizer) -> Iterator[dict[str, Any]]:
     """The state of each parameter that has some. Other keys of `state` are other people's."""
     params = (param for group in optimizer.param_groups for param in group["params"])
     return filter(None, map(optimizer.state.get, params))
+
+
+def move_to_parameters(optimizer: torch.optim.Optimizer) -> None:
+    """Copy loaded state to where PyTorch's own implementation needs it."""
+    for group in optimizer.param_groups:
+        beside = group.get("fused") or group.get("capturable")
+        for param in group["params"]:
+            entries = optimizer.state.get(param, {})
+            for name, value in entries.items():
+                if name == "step" and not isinstance(value, int):
+                    device = param.device if beside else "cpu"
+                    dtype = torch.float32 if beside else _dtype_of_count(float(value))
+                    entries[name] = torch.tensor(float(value), dtype=dtype, device=device)
+                elif isinstance(value, torch.Tensor):
+                    dtype = param.dtype if param.is_floating_point() else value.dtype
+                    entries[name] = value.to(param.device, dtype, copy=True)

@@ -31,13 +31,14 @@ def local_like(tensor: Any, param: Any) -> torch.Tensor:
     return local(tensor)
 
 
-def whole_like(part: torch.Tensor, param: Any) -> torch.Tensor:
-    """The inverse of `local_like`."""
+def whole_like(part: torch.Tensor, param: Any, shape: tuple[int, ...]) -> torch.Tensor:
+    """The inverse of `local_like`, for a whole of this shape."""
     if not is_dtensor(param):
         return part
     from torch.distributed.tensor import DTensor
 
-    layout = {"shape": param.shape, "stride": param.stride()}
+    like = param if shape == param.shape else torch.empty(shape, device="meta")
+    layout: dict[str, Any] = {"shape": like.shape, "stride": like.stride()}
     return DTensor.from_local(part, param.device_mesh, param.placements, **layout)
 
 
@@ -120,6 +121,17 @@ def sharded_axes(param: Any) -> set[int]:
 def ignores_layout(project: Any) -> bool:
     """Whether a set treats all entries alike."""
     return known._treats_entries_alike() if (known := built_in(project)) else project is None
+
+
+def check_sums_are_local(name: str, param: Any, rule: str, axes: range) -> None:
+    if _split_over(param) is None:
+        return
+    # The first FSDP flattens its parameters, so no axis of theirs is whole.
+    if sharded_axes(param).intersection(axes) if is_dtensor(param) else axes:
+        raise ValueError(
+            f"{name} is sharded along an axis over which {rule} sums, so each rank would take "
+            "another step; use a rule such as AdamW for it, or ZeroRedundancyOptimizer"
+        )
 
 
 def check_set_is_local(name: str, param: Any, project: Any) -> None:

@@ -1,15 +1,19 @@
 """One tensor of weights and its state, seen as the arrays that the kernels take."""
 
+import functools
 from collections.abc import Mapping
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 
 from downslope import _core
-from downslope._engine.checks import Array
-from downslope._engine.gradients import Rows, obstacle_to_rows
-from downslope._engine.parameter import BFLOAT16, Parameter
+from downslope._engine import newton_schulz
+from downslope._engine.checks import Array, packed
+from downslope._engine.gradients import Rows, changes_every_row, convert, obstacle_to_rows
+from downslope._engine.parameter import BFLOAT16, FIRST_SCALAR, Parameter
+from downslope._engine.rules import SPARSE_ADAM
 from downslope._engine.settings import Settings
 from downslope.torch import _sharding
 from downslope.torch._sharding import local, local_like
@@ -19,7 +23,7 @@ _DTYPES = {
     np.dtype(np.float64): torch.float64,
     BFLOAT16: torch.bfloat16,
 }
-_MANY_STEPS = 1e6  # torch.optim.SGD counts no steps, so its momentum is taken to be long under way.
+_MANY_STEPS = 1e6  # State that comes without a count of its steps is taken to be this old.
 
 
 def check_tensor(name: str, param: torch.Tensor) -> None:
@@ -51,6 +55,21 @@ def _is_plain(tensor: object, *dtypes: torch.dtype) -> bool:
     )
 
 
+@functools.cache
+def _multiplies_bfloat16() -> bool:
+    capabilities = torch.cpu.get_capabilities()
+    return any(map(capabilities.get, ("avx512_bf16", "amx_bf16", "bf16")))
+
+
+def _orthogonalize(direction: Array, settings: SimpleNamespace) -> None:
+    """In bfloat16, as PyTorch does, only where the CPU has it. Emulating it is far slower."""
+    tensor, narrow = torch.from_numpy(direction), _multiplies_bfloat16()
+    with torch.autocast("cpu", enabled=False):
+        start = tensor.bfloat16() if narrow else tensor
+        result = newton_schulz.orthogonalized(start, settings, torch.addmm, gram=not narrow)
+        tensor.copy_(result).mul_(newton_schulz.rate_factor(direction.shape, settings))
+
+
 class BoundTensor:
     """The arrays have the tensor's axes in memory order, which makes channels-last contiguous.
 
@@ -60,17 +79,25 @@ class BoundTensor:
     Building one changes nothing of the caller's. `entries` is what its state is then to hold.
     """
 
-    def __init__(self, name: str, param: torch.Tensor, settings: Settings) -> None:
+    def __init__(self, name: str, param: torch.Tensor, settings: Settings, lazy_rows: bool) -> None:
         check_tensor(name, param)
         _sharding.check_set_is_local(name, param, settings.project)
+        kernel = settings.kernel.for_shape(param.shape)
+        _sharding.check_sums_are_local(
+            name, param, settings.rule.name, kernel.reduced_axes(param.ndim)
+        )
         self.param, self.own = param, local(param).detach()
         array, self._axes = _as_array(self.own), None
         if any(step == 0 and n > 1 for step, n in zip(self.own.stride(), array.shape, strict=True)):
             raise ValueError(f"{name} is an expanded tensor, whose entries share memory; clone it")
-        if not array.flags.forc and _sharding.ignores_layout(settings.project):
+        has_rows = kernel.needs_c_order or kernel.orthogonalizes
+        if not array.flags.forc and not has_rows and _sharding.ignores_layout(settings.project):
             self._axes = sorted(range(array.ndim), key=lambda axis: -array.strides[axis])
             array = array.transpose(self._axes)
-        self.staged = not array.flags.forc or self.own.is_neg()
+        self.staged = not array.flags["C" if kernel.needs_c_order else "FORC"] or self.own.is_neg()
+        self._lazy_rows = lazy_rows and not self.staged
+        # SparseAdam cannot make a gradient dense, so its other rows are averaged after each step.
+        self.must_not_wait = settings.rule is SPARSE_ADAM and not self._lazy_rows
         self.parameter = Parameter(name, array.copy() if self.staged else array, settings)
         self.staging = self._as_tensor(self.parameter.weights) if self.staged else self.own
         self.entries: dict[str, Any] = {}
@@ -90,17 +117,36 @@ class BoundTensor:
             self.parameter.move_to(self._in_order(self.own))
         return self.parameter.weights
 
-    def gradient(self, grad: torch.Tensor) -> Array | Rows:
+    def gradient(self, grad: torch.Tensor) -> Array | tuple[Array, Array, int]:
         """For a gradient that the plan cannot read as it is."""
         grad, parameter = local_like(grad, self.param), self.parameter
         real = _DTYPES[parameter.real]
-        if grad.is_sparse and grad.sparse_dim() == 1 and self._axes is None:
-            # torch.optim.SGD keeps every row's momentum going, and so must this.
-            coasts = parameter.settings.kernel.name in ("momentum", "nesterov")
-            if not coasts and not obstacle_to_rows(parameter):
-                return Rows(grad._indices()[0].numpy(), _as_array(grad._values().to(real)))
+        if parameter.settings.rule is SPARSE_ADAM and grad.sparse_dim() > 1:
+            return self._entries(grad)
+        if grad.is_sparse and grad.sparse_dim() == 1 and self._steps_rows_alone():
+            rows = Rows(grad._indices()[0].numpy(), _as_array(grad._values().to(real)))
+            return convert(parameter, rows)
         grad = grad.to_dense()
-        return self._in_order(grad if grad.dtype == self.own.dtype else grad.to(real))
+        return convert(
+            parameter, self._in_order(grad if grad.dtype == self.own.dtype else grad.to(real))
+        )
+
+    def _steps_rows_alone(self) -> bool:
+        parameter = self.parameter
+        if parameter.settings.rule is SPARSE_ADAM:
+            return True
+        # torch.optim.SGD keeps every row's momentum going, and so must this.
+        if parameter.kernel.moves_all_rows or parameter.kernel.name in ("momentum", "nesterov"):
+            return False
+        may_wait = self._lazy_rows or not changes_every_row(parameter)
+        return self._axes is None and may_wait and not obstacle_to_rows(parameter)
+
+    def _entries(self, grad: torch.Tensor) -> tuple[Array, Array, int]:
+        """A gradient that is sparse in several axes, which count as one."""
+        axes, parameter = grad.sparse_dim(), self.parameter
+        places = np.ravel_multi_index(tuple(grad._indices().numpy()), parameter.shape[:axes])
+        values = _as_array(grad._values().to(_DTYPES[parameter.real]))
+        return packed(np.asarray(places), np.int64), packed(values, parameter.real), axes
 
     def adopt_state(self, state: Mapping[str, Any], *, copy: bool) -> None:
         """Use the state's own memory where it is laid out as the kernels need."""
@@ -108,16 +154,20 @@ class BoundTensor:
         for name, layout in parameter.state_layouts().items():
             if (tensor := state.get(name)) is None:
                 continue
-            if (shape := getattr(tensor, "shape", None)) != self.param.shape:
+            if (shape := getattr(tensor, "shape", None)) != (expected := self._whole_shape(name)):
                 raise ValueError(
                     f"{name} of {parameter.name} has shape {shape and tuple(shape)}, "
-                    f"but the parameter has {tuple(self.param.shape)}"
+                    f"but the parameter needs {expected}"
                 )
             if not copy and _sharding.is_split_like(tensor, self.param):
                 part = local(tensor)
                 plain = _is_plain(part, _DTYPES[layout.dtype])
                 if plain and (array := self._in_order(part)).flags[parameter.order]:
                     parameter.state[name], self.entries[name] = array, tensor
+
+    def _whole_shape(self, name: str) -> tuple[int, ...]:
+        shapes = {state.name: state.shape for state in self.parameter.kernel.states}
+        return shapes.get(name, tuple)(tuple(self.param.shape))
 
     def fill_state(self, state: Mapping[str, Any]) -> None:
         """Once the arrays that were not adopted are allocated, copy `state` into them."""
@@ -129,26 +179,35 @@ class BoundTensor:
                 view.copy_(local_like(source, self.param).to_dense())
             elif name == "average":
                 view.copy_(self.own)
-            self.entries[name] = _sharding.whole_like(view, self.param)
+            self.entries[name] = _sharding.whole_like(view, self.param, self._whole_shape(name))
 
     def slot(self, seed: int, state: Mapping[str, Any], *, copy: bool) -> _core.Slot:
         parameter, given = self.parameter, state.get("step")
-        slot = parameter.slot(seed)
+        slot = parameter.slot(seed, _orthogonalize)
         if self._axes is not None:
             slot.expect_axes(self._axes)
-        resumed = _MANY_STEPS if state.get("momentum_buffer") is not None else 0
+        has_state = any(state.get(own.name) is not None for own in parameter.kernel.states)
+        resumed = _MANY_STEPS if has_state else 0
         steps = resumed if given is None else float(given)
         parameter.clock[:2] = steps, parameter.settings.kernel.carry(steps)
         if given is not None or self._needs_step():
-            # The caller's own tensor counts on, since it may be shared with another process.
-            usable = not copy and _is_plain(given, torch.float32, torch.float64)
-            step: Any = given if usable else torch.tensor(steps, dtype=torch.float64, device="cpu")
-            self.entries["step"] = step
-            slot.mirror_clock(0, _as_array(step))
+            self._mirror(slot, 0, "step", given, copy)
+        for index, scalar in enumerate(parameter.kernel.scalars, FIRST_SCALAR):
+            self._mirror(slot, index, scalar.name, state.get(scalar.name), copy)
         return slot
 
+    def _mirror(self, slot: _core.Slot, index: int, name: str, given: Any, copy: bool) -> None:
+        """The caller's own tensor is kept up to date, since another process may share it."""
+        clock = self.parameter.clock
+        if given is not None:
+            clock[index] = float(given)
+        if copy or not _is_plain(given, torch.float32, torch.float64):
+            given = torch.tensor(clock[index], dtype=torch.float64, device="cpu")
+        self.entries[name] = given
+        slot.mirror_clock(index, _as_array(given))
+
     def _needs_step(self) -> bool:
-        """torch.optim.SGD's state has no step, so ours has one only if resuming needs it."""
+        """In PyTorch, SGD and Muon count no steps, so ours do only if resuming needs it."""
         own = self.parameter.settings
         rounds = own.narrow_state or self.own.dtype == torch.bfloat16
-        return bool(own.rule.name != "SGD" or rounds or own.average or own.group.l1)
+        return bool(own.rule.name not in ("SGD", "Muon") or rounds or own.average or own.group.l1)
