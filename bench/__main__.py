@@ -8,11 +8,24 @@ from pathlib import Path
 from tqdm import tqdm
 
 import downslope as ds
-from bench import kernels, linear, loops, ranks, report, solvers, steps, training
+from bench import (
+    convergence,
+    kernels,
+    linear,
+    loops,
+    ranks,
+    report,
+    rules,
+    solvers,
+    steps,
+    training,
+)
 from bench.harness import Missing, measure
 
 WORKLOADS = [
-    w for part in (loops, steps, kernels, solvers, linear, training, ranks) for w in part.WORKLOADS
+    w
+    for part in (loops, steps, rules, kernels, solvers, linear, training, convergence, ranks)
+    for w in part.WORKLOADS
 ]
 
 

@@ -12,16 +12,16 @@ FASHION, WORDNET = Path("/usr/share/datasets/fashion-mnist"), Path("/usr/share/w
 
 
 @functools.cache
-def fashion():
-    """Zalando's 60,000 pictures of clothes, as pixels / 255, and their ten classes."""
+def fashion(part="train"):
+    """Zalando's pictures of clothes as pixels / 255, and their classes. "t10k" is the test set."""
     if not FASHION.exists():
         raise Missing("apt-get install dataset-fashion-mnist")
 
     def read(name, header):
         return np.frombuffer(gzip.decompress((FASHION / name).read_bytes()), np.uint8, -1, header)
 
-    pixels = read("train-images-idx3-ubyte.gz", 16).reshape(-1, 784)
-    return pixels / np.float32(255), read("train-labels-idx1-ubyte.gz", 8).astype(np.int64)
+    pixels = read(f"{part}-images-idx3-ubyte.gz", 16).reshape(-1, 784)
+    return pixels / np.float32(255), read(f"{part}-labels-idx1-ubyte.gz", 8).astype(np.int64)
 
 
 def fashion_tops():

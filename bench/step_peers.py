@@ -39,6 +39,8 @@ def downslope(problem, **keywords):
         "adagrad": ds.AdaGrad,
         "rmsprop": ds.RMSProp,
         "adam": ds.Adam,
+        "lion": functools.partial(ds.Lion, weight_decay=DECAY),
+        "lamb": ds.LAMB,
         "recipe": functools.partial(
             ds.AdamW, weight_decay=DECAY, clip_norm=CLIP, average=ds.EMA(EMA)
         ),
@@ -105,6 +107,8 @@ def optax(problem):
         "adagrad": optax.adagrad(LR, initial_accumulator_value=0, eps=1e-20),
         "rmsprop": optax.rmsprop(LR, decay=0.99, eps_in_sqrt=False),
         "adam": optax.adam(LR),
+        "lion": optax.lion(LR, weight_decay=DECAY),
+        "lamb": optax.lamb(LR),
         "recipe": optax.chain(optax.clip_by_global_norm(CLIP), optax.adamw(LR, weight_decay=DECAY)),
     }[problem.rule]
 

@@ -16,6 +16,7 @@ from bench.step_peers import CLIP, DECAY, EMA, LR, Problem
 
 _BLOCK = [(768, 2304), 2304, (768, 768), (768, 3072), 3072, (3072, 768), *[768] * 6]
 DISTILGPT2 = [(50257, 768), (1024, 768), *_BLOCK * 6, 768, 768]
+SMALL_TENSORS = np.random.default_rng(0).integers(500, 7000, 300).tolist()
 
 
 def step(rule, shapes):
@@ -58,11 +59,27 @@ def embedding(torch, sparse=False):
         (words[rows], files[rows])
         for rows in map(np.asarray, torch.randperm(len(files)).split(256))
     ]
-    batches = [(map(torch.tensor, (X.indices, X.indptr[:-1])), torch.tensor(y)) for X, y in parts]
+    batches = [
+        ((torch.tensor(X.indices), torch.tensor(X.indptr[:-1])), torch.tensor(y)) for X, y in parts
+    ]
     return Bag(), batches, 2e-2
 
 
 MODELS = {"MLP": mlp, "embedding": embedding, "embedding, sparse": partial(embedding, sparse=True)}
+
+
+def epoch(model, optimizer, batches):
+    """Returns each batch's loss."""
+    from torch.nn.functional import cross_entropy
+
+    losses = []
+    for inputs, labels in batches:
+        optimizer.zero_grad()
+        loss = cross_entropy(model(*inputs), labels)
+        loss.backward()
+        optimizer.step()
+        losses.append(loss.item())
+    return losses
 
 
 def loop(model_name, optimizer_name):
@@ -77,13 +94,8 @@ def loop(model_name, optimizer_name):
     }[optimizer_name](model.parameters(), lr)
     with open("/proc/self/clear_refs", "w") as file:  # Forget the peak of loading the data.
         file.write("5")
-    start, losses = time.perf_counter(), []
-    for inputs, labels in batches:
-        optimizer.zero_grad()
-        loss = torch.nn.functional.cross_entropy(model(*inputs), labels)
-        loss.backward()
-        optimizer.step()
-        losses.append(loss.item())
+    start = time.perf_counter()
+    losses = epoch(model, optimizer, batches)
     with open("/proc/self/status") as file:
         peak = next(int(line.split()[1]) for line in file if line.startswith("VmHWM"))
     print(json.dumps([time.perf_counter() - start, peak * 1024, np.mean(losses[-50:])]))
@@ -110,7 +122,8 @@ def loops(rounds=3):
 
 
 WORKLOADS = [
-    Workload("torch-adamw-300x4096", partial(step, "adamw", [4096] * 300), [Bar(4)]),
+    Workload("torch-adamw-4-tiny", partial(step, "adamw", [(16, 8), 16, (1, 16), 1]), [Bar(4)]),
+    Workload("torch-adamw-300-small", partial(step, "adamw", SMALL_TENSORS), [Bar(4)]),
     Workload("torch-adamw-distilgpt2", partial(step, "adamw", DISTILGPT2), [Bar(1.1)], slow=True),
     Workload("torch-recipe-distilgpt2", partial(step, "recipe", DISTILGPT2), [Bar(1.5)], slow=True),
     Table("torch-training-loops", loops),

@@ -8,7 +8,9 @@ test_stored.py holds every later release to those numbers.
 import gzip
 import pickle
 import sys
+import tempfile
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 from scipy import optimize, sparse
@@ -27,6 +29,14 @@ RULES = {
     "RMSProp": {"centered": True, "momentum": 0.5, "eps": 1e-3},
     "Adam": {"amsgrad": True},
     "AdamW": {"clip_norm": 1.0},
+}
+LATER_RULES = {
+    **{name: {} for name in ("Adadelta", "Adamax", "NAdam", "RAdam", "Rprop", "Adafactor")},
+    **{name: {} for name in ("Lion", "LAMB")},
+    "ASGD": {"t0": 1},
+    "Muon": {"ns_steps": 0},  # Its products round differently from one CPU to the next.
+    "ScheduleFreeAdamW": {"warmup_steps": 5},
+    "AdaGrad": {"rowwise": True},
 }
 SOLVERS = ("dual", "newton", "sgd", "momentum", "nesterov", "adagrad", "rmsprop", "adam")
 
@@ -82,6 +92,47 @@ def load_and_step_arrays(name, state):
     step_arrays(opt)
     opt.load_state_dict(state)
     return [step_arrays(opt)[2], opt.state_dict()["lr"]]
+
+
+def later_optimizer(name, steps=True):
+    params = {"layers": [np.linspace(-1, 1, 6).reshape(2, 3), {"W": np.ones((2, 2), np.float32)}]}
+    opt = getattr(ds, name)(params, 0.1, **LATER_RULES[name])
+    if name == "ScheduleFreeAdamW":
+        opt.train()
+    if steps:
+        step_nested_arrays(opt)
+    return opt
+
+
+def step_nested_arrays(opt):
+    first, second = opt.params["layers"]
+    for _ in range(3):
+        opt.step({"layers": [np.sin(first + opt.steps), {"W": np.cos(second["W"] + first[0, :2])}]})
+    return [opt.params, opt.averaged, opt.steps]
+
+
+def later_checkpoint(name):
+    with tempfile.TemporaryDirectory() as folder:
+        later_optimizer(name).save(path := Path(folder, "saved"))
+        return path.read_bytes()
+
+
+def load_later_checkpoint(name, content):
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, "saved")).write_bytes(content)
+        (opt := later_optimizer(name, steps=False)).load(path)
+    return step_nested_arrays(opt)
+
+
+def later_torch_optimizer(name, state=None):
+    import torch
+
+    weights = torch.linspace(-1, 1, 6).double().view(2, 3).requires_grad_()
+    opt = getattr(ds.torch, name.replace("Grad", "grad"))([weights], 0.1, **LATER_RULES[name])
+    if name == "ScheduleFreeAdamW":
+        opt.train()
+    opt.load_state_dict(state) if state else step_tensors(opt)
+    return opt
 
 
 def read_result(result):
@@ -226,6 +277,20 @@ def samples():
             lambda n=name: torch_optimizer(n).state_dict(),
             partial(load_and_step_tensors, name),
         )
+    for name in LATER_RULES:
+        yield f"nested {name}", partial(later_optimizer, name), step_nested_arrays
+        yield (
+            f"nested {name} file",
+            partial(later_checkpoint, name),
+            partial(load_later_checkpoint, name),
+        )
+        if name != "Muon":  # On some CPUs it rounds its direction to bfloat16.
+            yield f"torch later {name}", partial(later_torch_optimizer, name), step_tensors
+            yield (
+                f"torch later {name} state",
+                lambda n=name: later_torch_optimizer(n).state_dict(),
+                lambda state, n=name: step_tensors(later_torch_optimizer(n, state)),
+            )
     yield "result", lambda: ds.minimize(optimize.rosen, POINT), read_result
     yield "result with constraints", constrained, read_result
     yield "result of SciPy", through_scipy, read_result

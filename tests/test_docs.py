@@ -37,6 +37,7 @@ def test_links(page):
     ("name", "expected"),
     [
         ("digits", r"(?s)ISA: .*threads: (.*9[6-9]\.\d% +\d+ µs){6}"),
+        ("jax_model", r"held-out accuracy 9[6-9]\.\d%"),
         ("portfolio", r"8\.00% .* 50\.0% +50\.0%"),
         ("svm", r"support vector 23: "),
         ("valley", r"minimum, condition number 2508"),

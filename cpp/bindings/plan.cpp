@@ -183,12 +183,17 @@ bool Plan::any_nonfinite() const {
   return std::any_of(stepping_.begin(), stepping_.end(), [](Job* job) { return job->nonfinite; });
 }
 
-std::vector<std::size_t> Plan::nonfinite() const {
-  std::vector<std::size_t> indices;
-  for (std::size_t i = 0; i < slots_.size(); ++i) {
-    if (slots_[i] && slots_[i]->job.nonfinite) indices.push_back(i);
+void Plan::raise_nonfinite() const {
+  std::string names;
+  for (const Slot* slot : slots_) {
+    if (slot && slot->job.nonfinite) names += (names.empty() ? "" : ", ") + slot->name();
   }
-  return indices;
+  const std::string message =
+      "the gradient of " + names + " has NaN or infinite entries; " +
+      (skipped ? "nothing was changed"
+               : "those entries kept their weights and state, and all others took the step");
+  py::set_error(PyExc_FloatingPointError, message.c_str());
+  throw py::error_already_set();
 }
 
 // It changes no weight and no state, so a transform may raise.
@@ -216,7 +221,7 @@ std::exception_ptr Plan::run_user_projections() {
   return error;
 }
 
-bool Plan::step(const py::sequence& gradients) {
+void Plan::step(const py::sequence& gradients) {
   refuse_if_busy();
   busy_ = true;
   const AtExit finish{[this] {
@@ -265,7 +270,7 @@ bool Plan::step(const py::sequence& gradients) {
   }
   if (track_) step_norm = value_of(whole_norm(sums.step));
   if (error) std::rethrow_exception(error);
-  return on_nonfinite_ != OnNonfinite::raise || !(dropped || any_nonfinite());
+  if (on_nonfinite_ == OnNonfinite::raise && (dropped || any_nonfinite())) raise_nonfinite();
 }
 
 void bind_plan(py::module_& module) {
@@ -317,7 +322,6 @@ void bind_plan(py::module_& module) {
       .def("catch_up_all", &Plan::catch_up_all)
       .def("forget_missed_steps", &Plan::forget_missed_steps)
       .def("check_unchanged", &Plan::check_unchanged)
-      .def("nonfinite", &Plan::nonfinite)
       .def_readwrite("steps", &Plan::steps)
       .def_readwrite("borrows_openmp", &Plan::borrows_openmp)
       .def_readonly("skipped", &Plan::skipped)

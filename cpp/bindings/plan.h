@@ -21,8 +21,7 @@ class Plan {
   void move_weights(std::size_t index, py::array weights);
   void check_disjoint();  // Raises if two bound arrays share memory. `step` calls it too.
 
-  // Returns false if the caller should raise for a gradient that was not finite.
-  bool step(const py::sequence& gradients);
+  void step(const py::sequence& gradients);
 
   // For rows that sparse gradients have passed over: see Backlog.
   void catch_up(std::size_t index, py::handle rows);  // None for all of that parameter's.
@@ -30,7 +29,6 @@ class Plan {
   void forget_missed_steps();
 
   void check_unchanged() const;
-  std::vector<std::size_t> nonfinite() const;  // The parameters concerned, in the last step.
 
   Handles held() const;
 
@@ -52,6 +50,7 @@ class Plan {
   Pass pass_over(const std::vector<Job*>& jobs);
   Norm whole_norm(SumOfSquares sums) const;
   bool any_nonfinite() const;
+  [[noreturn]] void raise_nonfinite() const;
   void transform_directions(const Pass& pass, std::size_t values);
   std::exception_ptr run_user_projections();
 

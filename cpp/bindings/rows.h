@@ -2,8 +2,10 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cstddef>
 #include <cstdint>
+#include <numeric>
 #include <utility>
 #include <vector>
 
@@ -18,7 +20,7 @@ class DistinctRows {
       order_[i] = {indices[i], i};
       if (std::uint64_t(order_[i].first) >= table_rows) return indices + i;
     }
-    std::sort(order_.begin(), order_.end());
+    count < kLeastForRadixSort ? std::sort(order_.begin(), order_.end()) : radix_sort(table_rows);
     return nullptr;
   }
 
@@ -60,7 +62,25 @@ class DistinctRows {
   const std::vector<std::int64_t>& rows() const { return rows_; }
 
  private:
-  std::vector<std::pair<std::int64_t, std::size_t>> order_;
+  static constexpr int kDigitBits = 8;
+  static constexpr std::size_t kLeastForRadixSort = 100;  // Fewer cost less than its counters.
+
+  // Stable, so repeated rows stay in the order given.
+  void radix_sort(std::size_t table_rows) {
+    spare_.resize(order_.size());
+    for (int shift = 0; shift < 64 && (table_rows - 1) >> shift; shift += kDigitBits) {
+      std::array<std::size_t, 1 << kDigitBits> starts{};
+      const auto digit = [&](std::int64_t row) {
+        return std::size_t(row >> shift) % starts.size();
+      };
+      for (const auto& entry : order_) ++starts[digit(entry.first)];
+      std::exclusive_scan(starts.begin(), starts.end(), starts.begin(), std::size_t{0});
+      for (const auto& entry : order_) spare_[starts[digit(entry.first)]++] = entry;
+      order_.swap(spare_);
+    }
+  }
+
+  std::vector<std::pair<std::int64_t, std::size_t>> order_, spare_;
   std::vector<std::int64_t> rows_;
   std::vector<double> storage_, sums_;
 };

@@ -187,7 +187,9 @@ bool Slot::take_dense(py::handle gradient) {
     job.gradient = buffer_of(array);
     return true;
   }
+  if (has_met_unreadable_ && is_sparse(gradient)) return false;
   const std::optional<TensorValues> values = values_if_like(gradient, tensor_layout_);
+  has_met_unreadable_ = !values;
   if (!values || !can_read(values->element)) return false;
   const bool narrow = values->element == Element::bfloat16;
   job.gradient = {values->data, narrow ? Storage::bfloat16 : Storage::native};

@@ -86,6 +86,7 @@ class Slot {
   std::unique_ptr<double[]> scratch_;
   DistinctRows rows_;
   bool has_rows_ = false;
+  bool has_met_unreadable_ = false;  // In the last gradient that was not an array.
   Backlog backlog_;
 };
 

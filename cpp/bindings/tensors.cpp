@@ -67,6 +67,11 @@ std::optional<Tensor> tensor_of(py::handle object) {
   return tensor.ndim == 0 || tensor.strides ? std::optional(tensor) : std::nullopt;
 }
 
+bool is_sparse(py::handle object) {
+  static const py::handle name = PyUnicode_InternFromString("is_sparse");
+  return py::getattr(object, name, py::none()).ptr() == Py_True;
+}
+
 TensorLayout::TensorLayout(const Layout& array, const std::vector<int>& axes)
     : shape(array.shape().size()), strides(shape.size()) {
   std::int64_t stride = 1;

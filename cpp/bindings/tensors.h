@@ -18,6 +18,9 @@ struct Tensor {
 // Nothing unless the object's type has the interface, and the object has strided memory.
 std::optional<Tensor> tensor_of(py::handle object);
 
+// Worth asking first where it is likely: PyTorch takes a millisecond to refuse a sparse tensor.
+bool is_sparse(py::handle object);
+
 // The shape and strides of a tensor whose entries lie in the order of some array's.
 struct TensorLayout {
   std::vector<std::int64_t> shape, strides;

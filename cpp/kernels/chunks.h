@@ -16,13 +16,8 @@ struct Share {
 
 constexpr size_t kJobOverhead = 128;  // What starting on an array costs, in values.
 
-// Prefetching pays beyond this many values a worker. Narrow vectors are busy enough until the data
-// leave the last cache, and wide ones wait as soon as they leave the second.
-#if defined(__AVX512F__)
+// Prefetching pays beyond this many values a worker, where the data leave the second cache.
 constexpr size_t kStreamingValues = 1 << 16;
-#else
-constexpr size_t kStreamingValues = 1 << 21;
-#endif
 
 DOWNSLOPE_INLINE Tally operator+(Tally a, Tally b) {
   return {a.gradient + b.gradient, a.step + b.step};

@@ -1,6 +1,6 @@
 """Building the C++ plan that takes a step, and reading what it did."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,13 +45,3 @@ def make_plan(parameters: Sequence[Parameter], keywords: Mapping[str, Any]) -> _
         plan.bind(index, parameter.slot(seed=index))
     plan.check_disjoint()
     return plan
-
-
-def nonfinite_error(plan: _core.Plan, name_of: Callable[[int], str]) -> FloatingPointError:
-    names = ", ".join(map(name_of, plan.nonfinite()))
-    outcome = (
-        "nothing was changed"
-        if plan.skipped
-        else "those entries kept their weights and state, and all others took the step"
-    )
-    return FloatingPointError(f"the gradient of {names} has NaN or infinite entries; {outcome}")

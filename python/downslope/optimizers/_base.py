@@ -8,12 +8,13 @@ from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
+from downslope import _core
 from downslope._engine import pickling
 from downslope._engine.atomic import fork_safe_lock, run_to_the_end
 from downslope._engine.checks import Array
 from downslope._engine.gradients import row_indices
 from downslope._engine.parameter import Parameter, check_weights
-from downslope._engine.plan import StepInfo, make_plan, nonfinite_error, step_info
+from downslope._engine.plan import StepInfo, make_plan, step_info
 from downslope._engine.rule_parts import SCHEDULE, Rule
 from downslope._engine.settings import (
     PER_ARRAY_DEFAULTS,
@@ -58,6 +59,7 @@ class Optimizer:
     """
 
     _rule: ClassVar[Rule]
+    _always_varies: ClassVar[bool] = False  # Whether `_set_rates` must run before every step.
 
     def __init__(self, params: Params, own: Mapping[str, Any], shared: Mapping[str, Any]) -> None:
         for keyword in shared.keys() - PER_ARRAY_DEFAULTS.keys() - WHOLE_STEP_DEFAULTS.keys():
@@ -86,6 +88,8 @@ class Optimizer:
 
     def _bind(self) -> None:
         self._plan = make_plan(self._parameters, self._keywords)
+        structure = self._tree.build([None] * len(self._parameters))
+        self._shortcut = _core.Shortcut(self._plan, self._lock, structure)
         self._apply_rates()
 
     def _add_group(self, keywords: Mapping[str, Any], source: dict[str, Any]) -> Settings:
@@ -102,10 +106,16 @@ class Optimizer:
         self._varying = []
         self._rates_set_for: int | None = None
         for settings, source in self._groups:
-            if callable(source["lr"]) or settings.average is not None:
+            if self._always_varies or callable(source["lr"]) or settings.average is not None:
                 self._varying.append((settings, source))
             else:
                 settings.group.lr = source["lr"]
+        self._set_swapped(self._swapped)
+
+    def _set_swapped(self, swapped: bool) -> None:
+        """Whether the parameters hold the average. The shortcut would not refuse to step then."""
+        self._shortcut.open = self._tree.is_flat and not (swapped or self._varying)
+        self._swapped = swapped
 
     def _set_rates(self) -> None:
         """Call the schedules for the next step, which then does not call them again."""
@@ -119,6 +129,8 @@ class Optimizer:
         Each gradient is an array of any real dtype and layout, a `ds.Rows`, or None to skip that
         parameter. Gradients are never written. A call that is refused changes nothing.
         """
+        if self._shortcut.step(grads):
+            return
         with self._lock:
             if self._swapped:
                 self._refuse_while_swapped("step")
@@ -127,8 +139,7 @@ class Optimizer:
                 if self._rates_set_for != plan.steps:
                     self._set_rates()
                 self._rates_set_for = None
-            if not plan.step(self._tree.leaves(grads)):
-                raise nonfinite_error(plan, self._tree.name)
+            plan.step(self._tree.leaves(grads))
 
     def catch_up(self, rows: Any = None) -> None:
         """Give rows the `weight_decay`, `l1` and `average` of the steps that passed them over.
@@ -213,9 +224,9 @@ class Optimizer:
             with self._lock:
                 self._plan.check_unchanged()
                 self.catch_up()
-                undo.append(functools.partial(setattr, self, "_swapped", self._swapped))
+                undo.append(functools.partial(self._set_swapped, self._swapped))
                 means = [*map(self._average_of, self._parameters)]
-                self._swapped = True
+                self._set_swapped(True)
                 for parameter, mean in zip(self._parameters, means, strict=True):
                     if mean is not None:
                         weights = np.asarray(parameter.weights).view()
@@ -331,6 +342,7 @@ _REBUILT = {
     "_groups",
     "_parameters",
     "_plan",
+    "_shortcut",
     "_swapped",
     "_keywords",
     "_varying",

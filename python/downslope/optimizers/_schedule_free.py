@@ -37,7 +37,7 @@ class ScheduleFreeAdamW(Optimizer):
     (None, None, None, array([0.85]))
     """
 
-    _rule = RULES["ScheduleFreeAdamW"]
+    _rule, _always_varies = RULES["ScheduleFreeAdamW"], True
 
     def __init__(
         self,
@@ -56,10 +56,6 @@ class ScheduleFreeAdamW(Optimizer):
         super()._bind()
         groups = [{name: float(x) for name, x in schedule_free.START.items()} for _ in self._groups]
         self._mode: dict[str, Any] = {"train_mode": False, "groups": groups}
-
-    def _apply_rates(self) -> None:
-        super()._apply_rates()
-        self._varying = list(self._groups)
 
     def _set_rates(self) -> None:
         super()._set_rates()

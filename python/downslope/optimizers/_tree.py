@@ -13,6 +13,7 @@ class Tree:
         self._root = _node(params, (), ())
         self._paths = self._root.paths if self._root else [(0,)]
         self.keys = [_key(path) for path in self._paths]
+        self.is_flat = self._root is None or self._root.is_flat
         if not self.keys:
             raise ValueError("params is empty: there is nothing to optimize")
         if len(set(self.keys)) < len(self.keys):
@@ -55,7 +56,7 @@ class _Node:
         self._make = getattr(type(value), "_make", tuple)
         self._keys = [*value] if self._is_dict else [*range(len(value))]
         self._children = [_node(value[key], (*path, key), outer) for key in self._keys]
-        self._is_flat = not any(self._children)
+        self.is_flat = not any(self._children)
         self._where = f" under {_key(path)!r}" if path else ""
         self.paths: list[tuple[Any, ...]] = []
         for key, child in zip(self._keys, self._children, strict=True):
@@ -74,7 +75,7 @@ class _Node:
                 f"got {len(tree)} gradients for {len(self._keys)} parameters{self._where}"
             )
         values: Sequence[Any] = tree
-        if self._is_flat:
+        if self.is_flat:
             return values
         flat: list[Any] = []
         for child, value in zip(self._children, values, strict=True):

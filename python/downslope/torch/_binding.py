@@ -11,7 +11,6 @@ from downslope import _core
 from downslope._engine.atomic import run_to_the_end
 from downslope._engine.gradients import row_indices
 from downslope._engine.parameter import allocate_state
-from downslope._engine.plan import nonfinite_error
 from downslope._engine.settings import whole_step_options
 from downslope.torch import _sharding
 from downslope.torch._groups import AVERAGE_STEP, WHOLE_STEP, BoundGroup, ChooseRule
@@ -184,12 +183,10 @@ class Binding:
             tensor.staging.copy_(tensor.own)
         plan.steps = steps
         try:
-            finite = plan.step(gradients)
+            plan.step(gradients)
         finally:
             if plan.steps != steps:
                 self._finish_step(stepping)
-        if not finite:
-            raise nonfinite_error(plan, lambda index: _bound(self._tensors, index).parameter.name)
 
     def _finish_step(self, stepped: list[torch.Tensor]) -> None:
         for index in self._eager:
@@ -203,12 +200,7 @@ class Binding:
             group[AVERAGE_STEP] = self.plan.steps
 
 
-def _bound(tensors: list[BoundTensor | None], index: int) -> BoundTensor:
+def _read(tensors: list[BoundTensor | None], index: int, gradient: torch.Tensor) -> Any:
     tensor = tensors[index]
     assert tensor is not None
-    return tensor
-
-
-def _read(tensors: list[BoundTensor | None], index: int, gradient: torch.Tensor) -> Any:
-    tensor = _bound(tensors, index)
     return tensor.gradient(gradient)
