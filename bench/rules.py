@@ -17,7 +17,9 @@ MATRICES = [(512, 1536), (512, 512), (512, 2048), (2048, 512)] * 3
 def against_pytorch(name):
     import torch
 
-    problem, theirs = Problem.random(name, MATRICES), getattr(torch.optim, name)
+    # Without bfloat16 instructions, PyTorch's Muon would take minutes for a step on all of them.
+    problem = Problem.random(name, MATRICES[:2] if name == "Muon" else MATRICES)
+    theirs = getattr(torch.optim, name)
     variants = (
         {"": {}} if name == "Muon" else {f", foreach={f}": {"foreach": f} for f in (False, True)}
     )
