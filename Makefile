@@ -9,7 +9,7 @@ unexport PYTHONDONTWRITEBYTECODE
 CPP := $(shell find cpp bench -name '*.cpp' -o -name '*.h')
 PIP := $(BIN)/python -m pip install --quiet --no-compile
 
-.PHONY: run test test-sanitize test-clang test-serial test-aarch64 test-packaging
+.PHONY: run test test-sanitize test-clang test-serial test-aarch64 test-packaging test-offload
 .PHONY: lint format bench build clean
 .PRECIOUS: $(VENV)/group-%
 
@@ -21,6 +21,12 @@ test: $(VENV)/group-test build
 
 test-sanitize test-clang test-serial: test-%: $(VENV)/group-test
 	.ci/variant $* $(ARGS)
+
+# torchao gets a folder of its own, since transformers imports it whenever it finds it.
+test-offload: $(VENV)/group-test build
+	$(PIP) --upgrade --no-deps --target build/offload torchao
+	$(PIP) deepspeed
+	PYTHONPATH=$(abspath build/offload) $(BIN)/python -m pytest -m offload tests/test_offload.py $(ARGS)
 
 test-aarch64 test-packaging: test-%: $(VENV)/group-build
 	.ci/$* $(ARGS)

@@ -11,6 +11,7 @@ import downslope as ds
 from bench import (
     convergence,
     kernels,
+    lean,
     linear,
     loops,
     ranks,
@@ -24,7 +25,7 @@ from bench.harness import Missing, measure
 
 WORKLOADS = [
     w
-    for part in (loops, steps, rules, kernels, solvers, linear, training, convergence, ranks)
+    for part in (loops, steps, rules, kernels, solvers, linear, training, convergence, lean, ranks)
     for w in part.WORKLOADS
 ]
 

@@ -31,7 +31,7 @@ class Problem:
         return np.concatenate([(np.asarray(new) - old).ravel() for new, old in pairs])
 
 
-def downslope(problem, **keywords):
+def downslope(problem):
     weights = [array.copy() for array in problem.weights]
     build = {
         "sgd": ds.SGD,
@@ -45,7 +45,7 @@ def downslope(problem, **keywords):
             ds.AdamW, weight_decay=DECAY, clip_norm=CLIP, average=ds.EMA(EMA)
         ),
     }[problem.rule]
-    optimizer = build(weights, lr=LR, **keywords)
+    optimizer = build(weights, lr=LR)
     run = functools.partial(optimizer.step, problem.gradients)
     return Contender(run, lambda: problem.change(weights))
 

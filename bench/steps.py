@@ -16,13 +16,13 @@ STREAMS_WRITTEN = {"sgd": 1, "momentum": 2, "adagrad": 2, "rmsprop": 2, "adam": 
 NEAR_FLOOR = Bar(0.9, FLOOR)
 
 
-def step_workload(name, rule, shapes, bars=(), *, plotted=False, tolerance=1e-3, **keywords):
+def step_workload(name, rule, shapes, bars=(), *, plotted=False):
     size = sum(np.prod(shape) for shape in shapes).item()
 
     def contenders():
         problem = Problem.random(rule, shapes)
         found = {
-            OURS: partial(step_peers.downslope, problem, **keywords),
+            OURS: partial(step_peers.downslope, problem),
             "PyTorch": partial(step_peers.pytorch, problem),
             "Optax": partial(step_peers.optax, problem),
         }
@@ -32,9 +32,7 @@ def step_workload(name, rule, shapes, bars=(), *, plotted=False, tolerance=1e-3,
             found |= floor.contenders(problem.gradients[0], STREAMS_WRITTEN[rule])
         return found
 
-    return Workload(
-        name, contenders, list(bars), size if plotted else None, tolerance, size > 2**22
-    )
+    return Workload(name, contenders, list(bars), size if plotted else None, slow=size > 2**22)
 
 
 def after_zero_gradients():
@@ -105,9 +103,6 @@ WORKLOADS = [
     step_workload("rmsprop-2^26", "rmsprop", [LARGE], [Bar(1), Bar(5, "PyTorch"), NEAR_FLOOR]),
     step_workload("clip-adamw-ema-2^20", "recipe", [2**20], [Bar(3)]),
     step_workload("clip-adamw-ema-2^26", "recipe", [LARGE], [Bar(1.6)]),
-    step_workload(
-        "adam-bfloat16-2^26", "adam", [LARGE], [Bar(1.4)], tolerance=1e-2, state_dtype="bfloat16"
-    ),
     Workload("adam-zero-gradients", after_zero_gradients, [Bar(1 / 1.1, OURS)], tolerance=None),
     Workload("adam-rows", sparse_rows, [Bar(6)], slow=True),
 ]

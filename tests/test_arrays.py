@@ -24,7 +24,7 @@ def read_only(array):
     ("bad", "cure"),
     [
         (np.ones(4, np.int64), "astype"),
-        (np.ones(4, np.float16), "astype"),
+        (np.ones(4, np.bool_), "astype"),
         (np.ones(4, np.uint16), "astype"),
         (np.ones(4, ">f8"), "native byte order"),
         (read_only(np.ones(4)), "writable"),

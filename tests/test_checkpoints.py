@@ -192,7 +192,7 @@ def test_state_of_another_optimizer_is_refused(other, message, tmp_path):
 def test_malformed_or_newer_state_is_refused():
     opt, state = model(), train(model(), 1).state_dict()
     before = everything(opt)
-    for change, message in [({"format": 2}, "newer"), ({"steps": -1}, "step"), ({"lr": -1}, "lr")]:
+    for change, message in [({"format": 3}, "newer"), ({"steps": -1}, "step"), ({"lr": -1}, "lr")]:
         with pytest.raises(ValueError, match=message):
             opt.load_state_dict(state | change)
     with pytest.raises(ValueError, match="not downslope's"):

@@ -123,15 +123,44 @@ def test_a_differentiable_step_can_be_differentiated(name):
     assert len(calls) == 2
 
 
-@pytest.mark.parametrize("info", [i for i in INFOS if i.supports_complex], ids=lambda i: i.name)
-@pytest.mark.parametrize("dtype", [torch.complex64, torch.float16])
-def test_other_dtypes_go_to_pytorch(info, dtype):
-    results = []
-    for library in (dt, torch.optim):
-        train(info, opt := getattr(library, info.name)(parameters(info, dtype)), range(2))
-        opt.load_state_dict(opt.state_dict())
-        results.append(train(info, opt, range(2)))
-    assert_close(*results, rtol=0, atol=0, equal_nan=True)
+@pytest.mark.usefixtures("torch_in_float64")
+@pytest.mark.parametrize(("info", "keywords"), [c for c in INPUTS if c.values[0].supports_complex])
+def test_complex_inputs(info, keywords):
+    results, keywords = [], {k: v for k, v in keywords.items() if k != "fused"}  # PyTorch refuses.
+    for libraries in ((torch.optim, torch.optim), (dt, torch.optim), (torch.optim, dt)):
+        params, saved = [param.detach() for param in parameters(info, torch.complex128)], None
+        for library in libraries:
+            opt = getattr(library, info.name)(params, **copy.deepcopy(keywords))
+            if saved:
+                opt.load_state_dict(saved)
+            train(info, opt, range(3))
+            saved = through_a_file(opt.state_dict())
+        results.append(params)
+    assert_close(results[1:], [results[0]] * 2, rtol=0, atol=1e-12)
+
+
+@pytest.mark.filterwarnings("ignore:Sparse invariant checks")
+@pytest.mark.parametrize(
+    ("info", "keywords"),
+    [
+        pytest.param(info, case.kwargs, id=f"{info.name} {case.desc}")
+        for info in INFOS
+        for case in info.optim_inputs_func(device="cpu", dtype=torch.float16)
+    ],
+)
+def test_float16_inputs(info, keywords):
+    """PyTorch's own float16 arithmetic often gives NaN, so its float32 is the reference."""
+    narrow = [param.detach() for param in parameters(info, torch.float16)]
+    wide = [param.float() for param in narrow]
+    ours = getattr(dt, info.name)(narrow, **copy.deepcopy(keywords))
+    theirs = getattr(torch.optim, info.name)(wide, **copy.deepcopy(keywords))
+    for step in range(3):
+        for half, single in zip(train(info, ours, [step]), wide, strict=True):
+            single.grad = half.grad.float()
+        theirs.step()
+    assert ours._internals.binding is not None
+    # Each step may round by one unit in the last place.
+    assert_close(narrow, wide, rtol=3 * 2**-10, atol=3 * 2**-10, check_dtype=False)
 
 
 def test_another_device_goes_to_pytorch_and_the_cpu_comes_back():
@@ -149,8 +178,8 @@ def test_another_device_goes_to_pytorch_and_the_cpu_comes_back():
     (ours, opt), (theirs, _) = run(dt), run(torch.optim)
     assert_close(ours, theirs)
     assert opt._internals.binding is not None
-    with pytest.raises(TypeError, match="float16"):
-        dt.Lion([torch.ones(1, dtype=torch.float16, requires_grad=True)])
+    with pytest.raises(TypeError, match="float8"):
+        dt.Lion([torch.ones(1, dtype=torch.float8_e5m2, requires_grad=True)])
 
 
 def test_hooks_and_the_profiler_see_a_step_once():

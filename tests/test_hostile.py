@@ -59,7 +59,8 @@ def hostile(rng, shape, values=None):
 def clean(value):
     """The same numbers, as a plain array in the precision that the library computes in."""
     array = np.asarray(value)
-    return np.array(array, np.float32 if array.dtype.char == "f" else np.float64, order="C")
+    dtype = {"f": np.float32, "F": np.complex64, "D": np.complex128}.get(array.dtype.char, float)
+    return np.array(array, dtype, order="C")
 
 
 @contextlib.contextmanager
@@ -93,13 +94,16 @@ def test_steps(seed, isa):
     rng, stepped = np.random.default_rng(seed), 0
     for _ in range(400):
         shape, rule = some_shape(rng), pick(rng, list(RULES))
+        if rng.random() < 0.1:  # Large enough for int8 state.
+            shape = pick(rng, [(4099,), (33, 130), (260, 16), (3, 3, 513)])
         with refusing_clearly():
             options = {
                 "clip_norm": 1.0,
                 "l1": 0.1,
                 "average": ds.Polyak(),
                 "track": True,
-                "state_dtype": "bfloat16",
+                "state_dtype": pick(rng, ["bfloat16", "int8", "int8"]),
+                "master_weights": True,
                 "on_nonfinite": pick(rng, ["skip", "propagate"]),
                 "project": some_set(rng, shape) if rng.random() < 0.5 else None,
             }

@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from support import run_python
 
 TESTS, TOOLS = Path(__file__).parent, Path(sys.executable).parent
@@ -20,10 +22,14 @@ def launch(*command):
     return done.stdout
 
 
-def test_ddp_zero_and_fsdp2_give_the_result_of_one_process(tmp_path):
+def on_two_ranks(script, folder):
     options = "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"
-    output = launch(TOOLS / "torchrun", *options, TESTS / "ranks/on_gloo.py", tmp_path)
-    assert output.count("agrees") == 2
+    return launch(TOOLS / "torchrun", *options, TESTS / "ranks" / script, folder)
+
+
+@pytest.mark.parametrize("script", ["on_gloo.py", "lean_on_gloo.py"])
+def test_ddp_zero_and_fsdp2_give_the_result_of_one_process(script, tmp_path):
+    assert on_two_ranks(script, tmp_path).count("agrees") == 2
 
 
 def test_mpi_gives_the_result_of_one_process():

@@ -11,6 +11,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import downslope as ds
+from downslope._engine.storage import Stored
 from support import build, everything, rules_with, run_python
 
 BOUNDED_SETS = [ds.sets.Simplex(), ds.sets.L1Ball(), ds.sets.L2Ball(), ds.sets.Box(0, 0.5)]
@@ -78,16 +79,16 @@ def test_ctrl_c_in_the_middle_of_loading_waits_for_the_last_array(tmp_path, monk
     opt = ds.Adam([np.ones(3) for _ in range(5)])
     opt.step([np.ones(3)] * 5)
     opt.save(tmp_path / "saved")
-    saved, copyto, calls = everything(opt), np.copyto, []
+    saved, assign, calls = everything(opt), Stored.assign, []
     opt.step([np.ones(3)] * 5)
 
     def interrupted(*arguments):
         calls.append(None)
         if len(calls) == 9:
             raise KeyboardInterrupt
-        copyto(*arguments)
+        assign(*arguments)
 
-    monkeypatch.setattr(np, "copyto", interrupted)
+    monkeypatch.setattr(Stored, "assign", interrupted)
     with pytest.raises(KeyboardInterrupt):
         opt.load(tmp_path / "saved")
     assert everything(opt) == saved

@@ -251,9 +251,8 @@ def test_loading_copies_and_a_bad_state_changes_nothing():
 
 def test_bad_parameters_and_arguments():
     good = torch.ones(2, requires_grad=True)
-    for dtype in (torch.float16, torch.complex64):
-        with pytest.raises(TypeError, match=f"has dtype {dtype}"):
-            dt.Adam([torch.ones(2, dtype=dtype, requires_grad=True)], l1=1)
+    with pytest.raises(TypeError, match=r"has dtype torch\.float8_e5m2"):
+        dt.Adam([torch.ones(2, dtype=torch.float8_e5m2, requires_grad=True)], l1=1)
     elsewhere = torch.ones(2, device="meta", requires_grad=True)
     good.grad, elsewhere.grad = torch.ones(2), torch.ones(2, device="meta")
     opt = dt.Adam([good, elsewhere], clip_norm=1)

@@ -18,11 +18,13 @@ Element element_of(const py::array& array) {
   const auto size = type.itemsize();
   switch (type.kind()) {
     case 'f':
+      if (size == 2) return Element::float16;
       return size == 4 ? Element::float32 : size == 8 ? Element::float64 : Element::other;
     case 'i':
+      if (size <= 2) return size == 1 ? Element::int8 : Element::int16;
       return size == 4 ? Element::int32 : size == 8 ? Element::int64 : Element::other;
     case 'u':
-      return size == 2 ? Element::bfloat16 : Element::other;
+      return size == 1 ? Element::uint8 : size == 2 ? Element::bfloat16 : Element::other;
     default:
       return Element::other;
   }

@@ -17,7 +17,7 @@ namespace downslope {
 namespace py = pybind11;
 
 // bfloat16 values travel as uint16, since NumPy has no such type.
-enum class Element { float32, float64, bfloat16, int32, int64, other };
+enum class Element { float32, float64, float16, bfloat16, int8, uint8, int16, int32, int64, other };
 
 Element element_of(const py::array& array);
 inline Element real_element(bool is_double) {

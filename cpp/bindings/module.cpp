@@ -37,6 +37,7 @@ PYBIND11_MODULE(_core, module) {
 
   bind_regions(module);
   bind_plan(module);
+  bind_codecs(module);
   bind_shortcut(module);
   bind_losses(module);
   bind_vectors(module);

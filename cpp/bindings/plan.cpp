@@ -4,27 +4,18 @@
 #include <pybind11/stl.h>
 
 #include <cmath>
+#include <utility>
 
 #include "bindings/module.h"
 #include "runtime/threads.h"
 
 namespace downslope {
-namespace {
-
-template <class Cleanup>
-struct AtExit {
-  Cleanup cleanup;
-  ~AtExit() { cleanup(); }
-};
-template <class Cleanup>
-AtExit(Cleanup) -> AtExit<Cleanup>;
-
-}  // namespace
 
 Plan::Plan(std::size_t size, py::function convert, OnNonfinite on_nonfinite, double clip_norm,
            bool track, py::object reduce)
     : slots_(size),
       slot_objects_(size),
+      updated_(size),
       convert_(std::move(convert)),
       on_nonfinite_(on_nonfinite),
       clip_norm_(clip_norm),
@@ -108,56 +99,71 @@ bool Plan::is_written(Extent extent) const {
 // Replaces `gradient` by the object that the job then reads.
 void Plan::take_gradient(std::size_t index, py::object& gradient) {
   Slot& slot = *slots_[index];
-  if (slot.take_dense(gradient) && !is_written(slot.dense_gradient())) return;
+  if (slot.take_dense(gradient, false) && !is_written(slot.dense_gradient())) return;
   gradient = convert_(index, gradient);
   if (py::isinstance<py::tuple>(gradient)) {
     const auto [indices, rows, axes] =
         gradient.cast<std::tuple<py::array, py::array, std::size_t>>();
     return slot.take_rows(indices, rows, axes);
   }
-  if (slot.take_dense(gradient) && !is_written(slot.dense_gradient())) return;
+  if (slot.take_dense(gradient, true) && !is_written(slot.dense_gradient())) return;
   gradient = gradient.attr("copy")("K");
-  if (!slot.take_dense(gradient)) {
+  if (!slot.take_dense(gradient, true)) {
     throw py::value_error("a gradient was not converted to its parameter's layout");
   }
 }
 
-// Checks every gradient and readies the jobs. Returns the number of values that they cover.
-std::size_t Plan::take(const py::sequence& gradients) {
-  if (gradients.size() != slots_.size()) throw py::value_error("wrong number of gradients");
-  check_disjoint();
-  stepping_.clear();
-  settling_.clear();
-  for (auto* list : {&projecting_, &transforming_, &lazy_, &mirrored_}) list->clear();
-  std::size_t values = 0, chunks = 0;
-  for (std::size_t i = 0; i < slots_.size(); ++i) {
-    if (!slots_[i]) continue;
-    Slot& slot = *slots_[i];
-    Job& job = slot.job;
-    py::object gradient = gradients[i];
-    const bool idle = gradient.is_none();
-    slot.read_mirrors();
-    idle ? slot.take_nothing() : take_gradient(i, gradient);
-    gradients_.push_back(std::move(gradient));
-    const bool lazy = slot.is_lazy(), averages = job.average && job.group->average_weight != 0;
-    const bool settles = idle ? averages && !lazy : !!job.proposal;
-    if (lazy) lazy_.push_back(&slot);
-    if (!idle && !slot.mirrors_.empty()) mirrored_.push_back(&slot);
-    if (!idle && step_kernels().rules[job.rule].trial == Trial::transform) {
-      if (!slot.transform_) throw py::value_error("the rule needs a transform");
-      transforming_.push_back(&slot);
-    }
-    if (!idle) stepping_.push_back(&job);
-    if (!idle && settles) projecting_.push_back(&slot);
-    if (settles) settling_.push_back(&job);
-    if (!idle || settles) {
-      values += job.count;
-      chunks += job.count / kChunk + 1;
+// Until the end of the scope, the plan is busy with the jobs that `add` lists.
+class Plan::Busy {
+ public:
+  explicit Busy(Plan& plan) : plan_(plan) {
+    plan.refuse_if_busy();
+    plan.check_disjoint();
+    plan.busy_ = true;
+    plan.values_ = plan.chunks_ = 0;
+    plan.stepping_.clear();
+    plan.settling_.clear();
+    for (auto* list : {&plan.taken_, &plan.projecting_, &plan.transforming_, &plan.lazy_}) {
+      list->clear();
     }
   }
-  if (tallies_.size() < chunks) tallies_.resize(chunks);
-  check_unchanged();  // Last, since converting a gradient can run the caller's code.
-  return values;
+  Busy(const Busy&) = delete;
+  ~Busy() {
+    plan_.gradients_.clear();
+    plan_.busy_ = false;
+  }
+
+ private:
+  Plan& plan_;
+};
+
+// Checks a gradient, which may be None, and readies its job.
+void Plan::add(std::size_t index, py::object gradient) {
+  Slot& slot = *slots_[index];
+  Job& job = slot.job;
+  const bool idle = gradient.is_none();
+  if (updated_[index]) {
+    if (idle) return;
+    throw std::runtime_error(slot.name() + " has a new gradient, but has taken this step already");
+  }
+  slot.read_mirrors();
+  idle ? slot.take_nothing() : take_gradient(index, gradient);
+  gradients_.push_back(std::move(gradient));
+  taken_.push_back(&slot);
+  const bool lazy = slot.is_lazy(), averages = job.average && job.group->average_weight != 0;
+  const bool settles = idle ? averages && !lazy : !!job.proposal;
+  if (lazy) lazy_.push_back(&slot);
+  if (!idle && step_kernels().rules[job.rule].trial == Trial::transform) {
+    if (!slot.transform_) throw py::value_error("the rule needs a transform");
+    transforming_.push_back(&slot);
+  }
+  if (!idle) stepping_.push_back(&job);
+  if (!idle && settles) projecting_.push_back(&slot);
+  if (settles) settling_.push_back(&job);
+  if (!idle || settles) {
+    values_ += job.count;
+    chunks_ += job.count / kChunk + 1;
+  }
 }
 
 Pass Plan::pass_over(const std::vector<Job*>& jobs) {
@@ -179,15 +185,7 @@ Norm Plan::whole_norm(SumOfSquares sums) const {
   return square_root({tiny, plain, huge});
 }
 
-bool Plan::any_nonfinite() const {
-  return std::any_of(stepping_.begin(), stepping_.end(), [](Job* job) { return job->nonfinite; });
-}
-
-void Plan::raise_nonfinite() const {
-  std::string names;
-  for (const Slot* slot : slots_) {
-    if (slot && slot->job.nonfinite) names += (names.empty() ? "" : ", ") + slot->name();
-  }
+void Plan::raise_nonfinite(const std::string& names) const {
   const std::string message =
       "the gradient of " + names + " has NaN or infinite entries; " +
       (skipped ? "nothing was changed"
@@ -197,13 +195,13 @@ void Plan::raise_nonfinite() const {
 }
 
 // It changes no weight and no state, so a transform may raise.
-void Plan::transform_directions(const Pass& pass, std::size_t values) {
+void Plan::transform_directions(const Pass& pass) {
   {
-    const ReleaseGil release(values);
+    const ReleaseGil release(values_);
     step_kernels().find_directions(pass);
   }
   for (const Slot* slot : transforming_) slot->transform_();
-  check_unchanged();
+  for (const Slot* slot : taken_) slot->check_unchanged();
 }
 
 // A parameter whose projection raises keeps its weights. Returns the first such error.
@@ -221,56 +219,85 @@ std::exception_ptr Plan::run_user_projections() {
   return error;
 }
 
-void Plan::step(const py::sequence& gradients) {
-  refuse_if_busy();
-  busy_ = true;
-  const AtExit finish{[this] {
-    gradients_.clear();
-    busy_ = false;
-  }};
-  const std::size_t values = take(gradients);
+bool Plan::looks_first() const {
+  return std::isfinite(clip_norm_) || on_nonfinite_ == OnNonfinite::skip;
+}
+
+// Steps the jobs that were added, and adds what it learns to `progress_`.
+Plan::Outcome Plan::run() {
+  if (tallies_.size() < chunks_) tallies_.resize(chunks_);
+  // Only now, since converting a gradient can run the caller's code.
+  for (const Slot* slot : taken_) slot->check_unchanged();
   const BorrowOpenmpThreads threads(borrows_openmp);
   const StepKernels& kernels = step_kernels();
   const bool checks = on_nonfinite_ != OnNonfinite::propagate;
-  const bool look_first = std::isfinite(clip_norm_) || on_nonfinite_ == OnNonfinite::skip;
 
   Pass pass = pass_over(stepping_);
-  pass.guard = checks && !look_first;
-  pass.track_gradient = track_ && !look_first;
-  Tally sums{};
-  bool dropped = false;
-  if (look_first) {
-    const ReleaseGil release(values);
-    pass.gradient_norm = whole_norm(kernels.measure(pass).gradient);
-    dropped = checks && !std::isfinite(pass.gradient_norm.scaled);
+  pass.guard = checks && !looks_first();
+  pass.track_gradient = track_ && !looks_first();
+  Outcome outcome{};
+  if (looks_first()) {
+    const ReleaseGil release(values_);
+    outcome.gradient_norm = pass.gradient_norm = whole_norm(kernels.measure(pass).gradient);
+    outcome.dropped = checks && !std::isfinite(pass.gradient_norm.scaled);
   }
 
-  std::exception_ptr error;
-  if (!dropped) {
-    if (!transforming_.empty()) transform_directions(pass, values);
+  Tally sums{};
+  if (!outcome.dropped) {
+    if (!transforming_.empty()) transform_directions(pass);
     {
-      const ReleaseGil release(values);
+      const ReleaseGil release(values_);
       for (Slot* slot : lazy_) slot->catch_up_for_step();
       sums = kernels.sweep(pass);
       for (Slot* slot : projecting_) slot->project_proposal(workspace_);
     }
-    error = run_user_projections();
+    outcome.error = run_user_projections();
     if (!settling_.empty()) {
-      const ReleaseGil release(values);
+      const ReleaseGil release(values_);
       sums.step = sums.step + kernels.settle(pass_over(settling_)).step;
     }
     for (Job* job : stepping_) *job->clock = job->next;
     for (Slot* slot : lazy_) slot->note_missed_step();
-    for (const Slot* slot : mirrored_) slot->write_mirrors();
-    ++steps;
   }
-  skipped = dropped;
-  if (track_ || look_first) {
-    gradient_norm = value_of(look_first ? pass.gradient_norm : whole_norm(sums.gradient));
+  progress_.sums = {progress_.sums.gradient + sums.gradient, progress_.sums.step + sums.step};
+  std::string& names = progress_.nonfinite;
+  for (const Slot* slot : taken_) {
+    slot->write_mirrors();
+    if (slot->job.nonfinite) names += (names.empty() ? "" : ", ") + slot->name();
+  }
+  return outcome;
+}
+
+void Plan::update(std::size_t index, py::object gradient) {
+  if (!slots_.at(index)) throw py::value_error("that parameter is not bound");
+  if (looks_first()) throw py::value_error("a norm is needed before any parameter can step");
+  const Busy busy(*this);
+  add(index, std::move(gradient));
+  const Outcome outcome = run();
+  updated_[index] = true;
+  if (outcome.error) std::rethrow_exception(outcome.error);
+}
+
+void Plan::step(const py::sequence& gradients) {
+  if (gradients.size() != slots_.size()) throw py::value_error("wrong number of gradients");
+  const Busy busy(*this);
+  for (std::size_t i = 0; i < slots_.size(); ++i) {
+    if (slots_[i]) add(i, gradients[i]);
+  }
+  const Outcome outcome = run();
+
+  const auto [sums, nonfinite] = std::exchange(progress_, {});
+  std::fill(updated_.begin(), updated_.end(), false);
+  skipped = outcome.dropped;
+  steps += !skipped;
+  if (track_ || looks_first()) {
+    gradient_norm = value_of(looks_first() ? outcome.gradient_norm : whole_norm(sums.gradient));
   }
   if (track_) step_norm = value_of(whole_norm(sums.step));
-  if (error) std::rethrow_exception(error);
-  if (on_nonfinite_ == OnNonfinite::raise && (dropped || any_nonfinite())) raise_nonfinite();
+  if (outcome.error) std::rethrow_exception(outcome.error);
+  if (on_nonfinite_ == OnNonfinite::raise && (skipped || !nonfinite.empty())) {
+    raise_nonfinite(nonfinite);
+  }
 }
 
 void bind_plan(py::module_& module) {
@@ -306,9 +333,10 @@ void bind_plan(py::module_& module) {
 
   py::class_<Slot>(module, "Slot", collected<Slot>())
       .def(py::init<std::string, py::array, py::object, const std::string&,
-                    const std::vector<py::array>&, py::array, std::uint64_t, py::object, py::object,
-                    py::object, py::object>())
+                    const std::vector<py::object>&, py::array, std::uint64_t, py::object,
+                    py::object, py::object, py::object>())
       .def("bind_transform", &Slot::bind_transform)
+      .def("bind_master", &Slot::bind_master)
       .def("expect_axes", &Slot::expect_axes)
       .def("mirror_clock", &Slot::mirror_clock);
 
@@ -317,6 +345,9 @@ void bind_plan(py::module_& module) {
       .def("bind", &Plan::bind)
       .def("move_weights", &Plan::move_weights)
       .def("check_disjoint", &Plan::check_disjoint)
+      .def("update", &Plan::update)
+      .def("has_updated", &Plan::has_updated)
+      .def_property_readonly("is_begun", &Plan::is_begun)
       .def("step", &Plan::step)
       .def("catch_up", &Plan::catch_up)
       .def("catch_up_all", &Plan::catch_up_all)

@@ -1,6 +1,8 @@
 // All the parameters of an optimizer, and the passes that make up a step.
 #pragma once
 
+#include <algorithm>
+
 #include "bindings/slot.h"
 
 namespace downslope {
@@ -21,6 +23,11 @@ class Plan {
   void move_weights(std::size_t index, py::array weights);
   void check_disjoint();  // Raises if two bound arrays share memory. `step` calls it too.
 
+  // A step begins when the caller sets the groups' rates. `update` may then step single parameters.
+  // `step` steps the others, and finishes: it averages idle ones, and reports norms and errors.
+  void update(std::size_t index, py::object gradient);
+  bool has_updated(std::size_t index) const { return updated_.at(index); }
+  bool is_begun() const { return std::count(updated_.begin(), updated_.end(), true) > 0; }
   void step(const py::sequence& gradients);
 
   // For rows that sparse gradients have passed over: see Backlog.
@@ -43,19 +50,35 @@ class Plan {
     const Slot* owner;
   };
 
+  struct Progress {
+    Tally sums;
+    std::string nonfinite;  // The names of the parameters concerned.
+  };
+
+  struct Outcome {
+    Norm gradient_norm;  // If it `looks_first`.
+    bool dropped;
+    std::exception_ptr error;  // Of a user's projection.
+  };
+
+  class Busy;
+
   void refuse_if_busy() const;
   void take_gradient(std::size_t index, py::object& gradient);
-  std::size_t take(const py::sequence& gradients);
+  void add(std::size_t index, py::object gradient);
+  bool looks_first() const;  // At all the gradients, before it steps any.
+  Outcome run();
   bool is_written(Extent extent) const;
   Pass pass_over(const std::vector<Job*>& jobs);
   Norm whole_norm(SumOfSquares sums) const;
-  bool any_nonfinite() const;
-  [[noreturn]] void raise_nonfinite() const;
-  void transform_directions(const Pass& pass, std::size_t values);
+  [[noreturn]] void raise_nonfinite(const std::string& names) const;
+  void transform_directions(const Pass& pass);
   std::exception_ptr run_user_projections();
 
   std::vector<Slot*> slots_;  // Null where none is bound.
   std::vector<py::object> slot_objects_;
+  std::vector<char> updated_;  // In the step under way.
+  Progress progress_{};
   py::function convert_;
   OnNonfinite on_nonfinite_;
   double clip_norm_;
@@ -68,7 +91,8 @@ class Plan {
   // Reused from step to step.
   std::vector<py::object> gradients_;
   std::vector<Job*> stepping_, settling_;
-  std::vector<Slot*> projecting_, transforming_, lazy_, mirrored_;
+  std::vector<Slot*> taken_, projecting_, transforming_, lazy_;
+  std::size_t values_ = 0, chunks_ = 0;  // That the jobs cover.
   std::vector<Tally> tallies_;
   Workspace workspace_;
 };

@@ -1,23 +1,15 @@
 #include "bindings/slot.h"
 
+#include <pybind11/stl.h>
+
 #include <algorithm>
 
+#include "bindings/buffers.h"
+
 namespace downslope {
-namespace {
-
-Buffer buffer_of(const py::array& array) {
-  void* const data = const_cast<void*>(array.data());
-  if (element_of(array) != Element::bfloat16) {
-    return {data, is_aligned(array) ? Storage::native : Storage::unaligned};
-  }
-  if (!is_aligned(array)) throw py::value_error("a bfloat16 array is not aligned");
-  return {data, Storage::bfloat16};
-}
-
-}  // namespace
 
 Slot::Slot(std::string name, py::array weights, py::object group, const std::string& rule_name,
-           const std::vector<py::array>& state, py::array clock, std::uint64_t seed,
+           const std::vector<py::object>& state, py::array clock, std::uint64_t seed,
            py::object average, py::object project, py::object proposal, py::object metric)
     : name_(std::move(name)),
       weights_(std::move(weights)),
@@ -26,12 +18,8 @@ Slot::Slot(std::string name, py::array weights, py::object group, const std::str
       owners_{group, project},
       extents_{Extent(weights_)} {
   job.is_double = layout_.element() == Element::float64;
-  const Element real = real_element(job.is_double);
-  if (layout_.element() != real && layout_.element() != Element::bfloat16) {
-    throw py::type_error(name_ + " is not a float array");
-  }
   job.group = group.cast<const Group*>();
-  job.weights = buffer_of(weights_);
+  job.weights = buffer_of_weights(weights_);
   job.clock = static_cast<Clock*>(bind(clock, Element::float64, sizeof(Clock) / sizeof(double)));
   job.seed = seed;
 
@@ -43,11 +31,7 @@ Slot::Slot(std::string name, py::array weights, py::object group, const std::str
     throw py::value_error("wrong number of state arrays");
   }
   if (rows) bind_factors(&state[rule.states], columns);
-  for (int k = 0; k < rule.states; ++k) {
-    const bool narrow = element_of(state[k]) == Element::bfloat16 && !rule.averages;
-    job.state[k] = {bind(state[k], narrow ? Element::bfloat16 : real, layout_.size()),
-                    narrow ? Storage::bfloat16 : Storage::native};
-  }
+  for (int k = 0; k < rule.states; ++k) job.state[k] = bind_state(state[k], !rule.averages);
   if (!average.is_none()) {
     job.average_is_double = job.is_double || element_of(average) == Element::float64;
     job.average = bind(average, real_element(job.average_is_double), layout_.size());
@@ -62,7 +46,36 @@ void* Slot::bind(const py::object& array, Element element, std::size_t size) {
   return data;
 }
 
-void Slot::bind_factors(const py::array* state, bool columns) {
+Buffer Slot::buffer_of_weights(const py::array& weights) const {
+  const std::optional<Buffer> buffer = buffer_of(weights, job.is_double);
+  if (!buffer)
+    throw py::type_error(name_ + " is not a float array, or has unaligned 16-bit values");
+  return *buffer;
+}
+
+Buffer Slot::bind_state(const py::object& state, bool may_be_narrow) {
+  if (may_be_narrow && py::isinstance<py::tuple>(state)) {
+    const auto [codes, scales] = state.cast<std::pair<py::array, py::array>>();
+    if (!layout_.c_order() || !layout_.matches_but_for_element(codes)) {
+      throw py::value_error("codes must be laid out as their parameter is");
+    }
+    bind(codes, element_of(codes), layout_.size());
+    bind(scales, Element::int16, scales.size());
+    const Buffer buffer = buffer_of_codes(codes, scales);
+    job.code_width = buffer.width;
+    return buffer;
+  }
+  const bool narrow = may_be_narrow && element_of(state) == Element::bfloat16;
+  return {bind(state, narrow ? Element::bfloat16 : real_element(job.is_double), layout_.size()),
+          narrow ? Storage::bfloat16 : Storage::native};
+}
+
+void Slot::bind_master(const py::array& master) {
+  bind(master, element_of(master), layout_.size());
+  job.weights = buffer_with_master(weights_, master);
+}
+
+void Slot::bind_factors(const py::object* state, bool columns) {
   const std::vector<py::ssize_t>& shape = layout_.shape();
   if (shape.size() < 2 || !layout_.c_order()) throw py::value_error(name_ + " has no rows");
   const std::size_t size = layout_.size();
@@ -146,7 +159,9 @@ void Slot::write_mirrors() const {
 
 void Slot::move_weights(py::array weights) {
   if (!layout_.matches(weights)) throw py::value_error(name_ + " has another layout");
-  job.weights = buffer_of(weights);
+  const Buffer buffer = buffer_of_weights(weights);
+  job.weights.data = buffer.data;
+  if (!job.weights.extra) job.weights.storage = buffer.storage;
   extents_[0] = Extent(weights);
   weights_ = std::move(weights);
 }
@@ -174,31 +189,26 @@ void Slot::take_nothing() {
   has_rows_ = false;
 }
 
-// A bfloat16 parameter's gradient may be as precise as its arithmetic.
-bool Slot::can_read(Element gradient) const {
-  return gradient == layout_.element() || gradient == real_element(job.is_double);
-}
-
-bool Slot::take_dense(py::handle gradient) {
+bool Slot::take_dense(py::handle gradient, bool converted) {
   take_nothing();
   if (is_plain_array(gradient)) {
     const auto array = py::reinterpret_borrow<py::array>(gradient);
-    if (!can_read(element_of(array)) || !layout_.matches_but_for_element(array)) return false;
-    job.gradient = buffer_of(array);
+    const std::optional<Buffer> buffer = buffer_of(array, job.is_double);
+    if (!buffer || !layout_.matches_but_for_element(array)) return false;
+    if (buffer->storage == Storage::bfloat16 && !converted) return false;  // They are integers.
+    job.gradient = *buffer;
     return true;
   }
   if (has_met_unreadable_ && is_sparse(gradient)) return false;
   const std::optional<TensorValues> values = values_if_like(gradient, tensor_layout_);
   has_met_unreadable_ = !values;
-  if (!values || !can_read(values->element)) return false;
-  const bool narrow = values->element == Element::bfloat16;
-  job.gradient = {values->data, narrow ? Storage::bfloat16 : Storage::native};
-  return true;
+  if (values) job.gradient = {values->data, storage_of(values->element, job.is_double).value()};
+  return values.has_value();
 }
 
 Extent Slot::dense_gradient() const {
-  const std::size_t value = job.gradient.storage == Storage::bfloat16 ? 2 : job.is_double ? 8 : 4;
-  return {job.gradient.data, layout_.size() * value};
+  const std::size_t size = value_size(job.gradient.storage, job.is_double ? 8 : 4);
+  return {job.gradient.data, layout_.size() * size};
 }
 
 void Slot::check_rows(const std::int64_t* wrong, std::size_t table_rows) const {
@@ -214,6 +224,11 @@ void Slot::take_rows(py::handle indices, py::handle values, std::size_t axes) {
   const bool within_rows = !region_ || (table_rows > 0 && region_->outer % table_rows == 0);
   const RuleInfo& rule = step_kernels().rules[job.rule];
   const bool needs_all = rule.trial != Trial::none || (rule.factors != Factors::none && axes != 1);
+  if (job.code_width != 0 && job.code_width != width && layout_.size() > 0) {
+    throw py::value_error(name_ +
+                          " has int8 state, whose blocks this sparse gradient would split; "
+                          "give it state_dtype='bfloat16'");
+  }
   if (!layout_.c_order() || !within_rows || user_projection_ || needs_all || axes == 0) {
     throw py::value_error(name_ + " cannot take a sparse gradient");
   }

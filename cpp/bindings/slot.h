@@ -13,14 +13,18 @@ namespace downslope {
 
 class Slot {
  public:
-  // `state` ends with that of the rows and of the columns, for a rule that has factors.
+  // Each `state` is an array, or a tuple of codes and their scales.
+  // The list ends with that of the rows and of the columns, for a rule that has factors.
   // `project` is None, a Region, or a function that projects `proposal` in place.
   Slot(std::string name, py::array weights, py::object group, const std::string& rule,
-       const std::vector<py::array>& state, py::array clock, std::uint64_t seed, py::object average,
-       py::object project, py::object proposal, py::object metric);
+       const std::vector<py::object>& state, py::array clock, std::uint64_t seed,
+       py::object average, py::object project, py::object proposal, py::object metric);
 
   // For a rule with a transform: a function that changes `direction` in place.
   void bind_transform(py::object direction, py::object transform);
+
+  // For 16-bit weights: the low bits of bfloat16 ones, or float16 ones in float32.
+  void bind_master(const py::array& master);
 
   // Gradients that are tensors have their axes in another order: see TensorLayout.
   void expect_axes(const std::vector<int>& axes);
@@ -35,7 +39,7 @@ class Slot {
   void check_unchanged() const;
 
   // Each readies `job` for one step.
-  bool take_dense(py::handle gradient);  // False if it is not laid out as the weights are.
+  bool take_dense(py::handle gradient, bool converted);  // False if it cannot be read in place.
   void take_rows(py::handle indices, py::handle values, std::size_t axes);  // That they index.
   void take_nothing();
   Extent dense_gradient() const;
@@ -67,8 +71,9 @@ class Slot {
   };
 
   void move_weights(py::array weights);  // To an array with the same layout.
-  bool can_read(Element gradient) const;
-  void bind_factors(const py::array* state, bool columns);
+  Buffer buffer_of_weights(const py::array& weights) const;
+  Buffer bind_state(const py::object& state, bool may_be_narrow);
+  void bind_factors(const py::object* state, bool columns);
   void check_rows(const std::int64_t* wrong, std::size_t table_rows) const;
   void bind_projection(const py::object& project, const py::object& proposal,
                        const py::object& metric, bool adaptive);

@@ -25,6 +25,7 @@ const ExchangeInterface* interface_of(py::handle type) {
 Element element_of_tensor(const Tensor& tensor) {
   if (tensor.lanes != 1) return Element::other;
   if (tensor.type_code == kBfloat && tensor.bits == 16) return Element::bfloat16;
+  if (tensor.type_code == kFloat && tensor.bits == 16) return Element::float16;
   if (tensor.type_code == kFloat && tensor.bits == 32) return Element::float32;
   if (tensor.type_code == kFloat && tensor.bits == 64) return Element::float64;
   return Element::other;

@@ -115,6 +115,12 @@ py::object Watch::changes(const py::dict& state) {
   return py::make_tuple(moved, changed);
 }
 
+bool Watch::is_unchanged(std::size_t index, py::handle entries) {
+  Record& record = records_.at(index);
+  record.current = entries;
+  return record.bound && has_same_state(record) && record.param.is_unmoved();
+}
+
 py::tuple Watch::gradients() const {
   py::list gradients(records_.size()), stepping;
   for (std::size_t i = 0; i < records_.size(); ++i) {
@@ -141,6 +147,7 @@ void bind_watch(py::module_& module) {
       .def("record", &Watch::record)
       .def("lists_same", &Watch::lists_same)
       .def("changes", &Watch::changes)
+      .def("is_unchanged", &Watch::is_unchanged)
       .def("gradients", &Watch::gradients);
 }
 

@@ -24,6 +24,9 @@ class Watch {
   // to other memory, and those that have changed in any other way.
   py::object changes(const py::dict& state);
 
+  // Whether one parameter is bound, and it and its state, a dict or None, are as recorded.
+  bool is_unchanged(std::size_t index, py::handle entries);
+
   // The gradient of each bound parameter, or None; and the parameters that have one.
   py::tuple gradients() const;
 

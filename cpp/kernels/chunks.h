@@ -98,13 +98,23 @@ Tally each_job(const Pass& pass, bool tallied, Body body) {
 constexpr size_t kPrefetchBytes = 1024;
 constexpr size_t kPrefetchRows = 6;
 
-// Calls body(at, from, n, ahead) on each block of [begin, end). `at` is the block's place in the
-// weights and `from` its place in the gradient; `ahead` is a place in the weights worth
-// prefetching.
-template <class T, class Body>
-DOWNSLOPE_INLINE void each_block_of(const Job& job, size_t begin, size_t end, Body body) {
+// Calls body(at, from, n, ahead) on each stretch of [begin, end). `at` is its place in the weights
+// and `from` its place in the gradient; `ahead` is a place in the weights worth prefetching. A
+// block of codes is never split: it belongs to the range in which it starts.
+template <class Body>
+DOWNSLOPE_INLINE void each_stretch_of(const Job& job, size_t begin, size_t end, Body body) {
+  const size_t ragged = job.code_width % kBlock ? job.code_width : 0;
+  if (ragged) {
+    const auto next_start = [=](size_t place) {
+      const size_t column = place % ragged;
+      return place + min(-column % kBlock, ragged - column);
+    };
+    begin = next_start(begin);
+    end = next_start(end);
+  }
   while (begin < end) {
-    size_t stop = end, shift = 0, shift_ahead = kPrefetchBytes / sizeof(T);  // Shifts may wrap.
+    size_t stop = end, shift = 0, shift_ahead = 2 * kStretch;  // Shifts may wrap.
+    if (ragged) stop = min(end, (begin / ragged + 1) * ragged);
     if (job.rows) {
       const size_t row = begin / job.width;
       const size_t later = min(row + kPrefetchRows, job.count / job.width - 1);
@@ -112,9 +122,9 @@ DOWNSLOPE_INLINE void each_block_of(const Job& job, size_t begin, size_t end, Bo
       shift = (size_t(job.rows[row]) - row) * job.width;
       shift_ahead = (size_t(job.rows[later]) - row) * job.width;
     }
-    each_block<kBlock>(begin, stop, [&](size_t from, auto n) DOWNSLOPE_LAMBDA {
-      body(from + shift, from, n, from + shift_ahead);
-    });
+    for (size_t from = begin; from < stop; from += kStretch) {
+      body(from + shift, from, min(kStretch, stop - from), from + shift_ahead);
+    }
     begin = stop;
   }
 }

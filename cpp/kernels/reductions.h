@@ -54,8 +54,6 @@ class Given {
   const void* direction_;
 };
 
-constexpr size_t kStretch = 512;  // Values in a buffer of these passes. Six such stay in L1.
-
 // The gradient as the rule will see it.
 template <class T>
 class PreparedGradient {

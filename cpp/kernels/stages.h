@@ -110,6 +110,8 @@ class Average {
     is_double_ ? Stream<double>{buffer}.prefetch(at) : Stream<float>{buffer}.prefetch(at);
   }
 
+  void add_to(Lookahead& lookahead) const { lookahead.add(means_, is_double_ ? 8 : sizeof(T)); }
+
  private:
   template <class Mean, class Count>
   DOWNSLOPE_INLINE void blend(Mean* mean, Count n, const T* w) const {

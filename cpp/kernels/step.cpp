@@ -7,10 +7,10 @@
 namespace downslope::DOWNSLOPE_ISA {
 namespace {
 
-// A copy of one block of one stream.
-template <class T>
+// A copy of a part of one stream.
+template <class T, size_t Length>
 struct Snapshot {
-  alignas(64) T values[kBlock];
+  alignas(64) T values[Length];
 
   [[gnu::noinline]] void take(const T* x, size_t n) { copy(x, n, values); }
 
@@ -29,7 +29,7 @@ bool is_plain(const Pass& pass, const Job& job) {
          !pass.track_step;
 }
 
-// The rule's own stage: one block's weights and state take their move.
+// The rule's own stage: some weights and their state take their move.
 template <bool KeepsDenominator, class T, class Rule, class Count>
 DOWNSLOPE_INLINE void move_block(const Rule& rule, const Given<T, Rule>& source, size_t from,
                                  Count n, T keep, const T* g, T* w, T* const* state,
@@ -47,14 +47,14 @@ DOWNSLOPE_INLINE void move_block(const Rule& rule, const Given<T, Rule>& source,
 }
 
 // Any rule, behind a pointer. The stages that most steps do without are then compiled once, and not
-// once for each rule, at the price of a call for each block.
+// once for each rule, at the price of a call for each stretch.
 template <class T>
 struct AnyRule : Response {
   static constexpr RuleInfo kInfo{"any"};
   RuleInfo info;
   const void* rule;
   void (*move)(const void* rule, const Job&, size_t from, size_t n, T keep, const T* g, T* w,
-               T* const* state, T* denominator);
+               T* const* state, T* denominator, Prefetch);
 
   template <class Rule>
   explicit AnyRule(const Rule* own)
@@ -62,18 +62,25 @@ struct AnyRule : Response {
 
   template <class Rule>
   static void move_as(const void* rule, const Job& job, size_t from, size_t n, T keep, const T* g,
-                      T* w, T* const* state, T* denominator) {
+                      T* w, T* const* state, T* denominator, Prefetch prefetch) {
     const Rule own = *static_cast<const Rule*>(rule);  // A copy, which no store can alias.
-    move_block<Rule::kInfo.adaptive>(own, Given<T, Rule>(job), from, n, keep, g, w, state,
-                                     denominator);
+    const Given<T, Rule> given(job);
+    each_block<kBlock>(0, n, [&](size_t at, auto count) DOWNSLOPE_LAMBDA {
+      prefetch(at);
+      T* const part[] = {state[0] + at, state[1] + at, state[2] + at};
+      move_block<Rule::kInfo.adaptive>(own, given, from + at, count, keep, g + at, w + at, part,
+                                       denominator + at);
+    });
   }
 };
 
-// Takes blocks of one job through the stages. With a rule other than AnyRule, the compiler knows
-// that is_plain holds, which frees the registers and branches that other stages would take.
+// Takes parts of one job through the stages. With a rule other than AnyRule, the compiler knows
+// that is_plain holds, which frees the registers and branches that other stages would take, and
+// the parts are single blocks. Otherwise they are stretches, which repay the choice of each stage.
 template <class T, class Rule>
 class Sweep {
   static constexpr bool kPlain = !std::is_same_v<Rule, AnyRule<T>>;
+  static constexpr size_t kLength = kPlain ? kBlock : kStretch;
 
  public:
   DOWNSLOPE_INLINE Sweep(const Pass& pass, Job& job, const Rule& rule, bool streams)
@@ -94,19 +101,40 @@ class Sweep {
         measure_(!kPlain && pass.track_gradient),
         prefetch_(streams || job.rows) {}
 
+  // For a sweep that is not plain, before it starts. The stages are the rule and each codec's
+  // store.
+  void look_ahead_with(Lookahead& lookahead) {
+    lookahead_ = &lookahead;
+    if (!prefetch_) return;
+    int stages = 1 + has_codec(weights_);
+    if (!job_.rows) gradient_.add_to(lookahead);
+    weights_.add_to(lookahead);
+    for (int k = 0; k < info().states; ++k) {
+      state_[k].add_to(lookahead);
+      stages += has_codec(state_[k]);
+    }
+    average_.add_to(lookahead);
+    lookahead.divide_among(stages);
+  }
+
   template <class Count>
   DOWNSLOPE_INLINE void operator()(size_t at, size_t from, Count n, size_t ahead,
                                    Tally& tally) const {
-    alignas(64) T spare_gradient[kBlock], spare_weights[kBlock], spare_state[kMostStates][kBlock];
-    alignas(64) T prepared[kBlock], denominator[kBlock];
-    Snapshot<T> old_weights, old_state[kMostStates];
+    alignas(64) T spare_gradient[kLength], spare_weights[kLength],
+        spare_state[kMostStates][kLength];
+    alignas(64) T prepared[kLength], denominator[kLength];
+    Snapshot<T, kLength> old_weights, old_state[kMostStates];
 
-    if (prefetch_) {
-      gradient_.prefetch(from + kPrefetchBytes / sizeof(T));
+    if (kPlain && prefetch_) {
+      gradient_.prefetch(ahead);
       weights_.prefetch(ahead);
       for (int k = 0; k < info().states; ++k) state_[k].prefetch(ahead);
       average_.prefetch(ahead);
     }
+    int stage = 0;
+    const auto next_prefetch = [&](const Stream<T>& stream) DOWNSLOPE_LAMBDA {
+      return has_codec(stream) ? lookahead_->part(++stage, ahead) : Prefetch{};
+    };
     const T* const raw = gradient_.load(from, n, spare_gradient);
     T* w = weights_.load(at, n, spare_weights);
     if (!kPlain && proposal_) {
@@ -128,7 +156,8 @@ class Sweep {
     if constexpr (kPlain) {
       move_block<false>(rule_, given_, from, n, keep_, g, w, s, denominator);
     } else {
-      rule_.move(rule_.rule, job_, from, n, keep_, g, w, s, denominator);
+      rule_.move(rule_.rule, job_, from, n, keep_, g, w, s, denominator,
+                 lookahead_->part(0, ahead));
       if (l1_ != 0) {
         info().adaptive ? threshold<true>(w, denominator, n, l1_)
                         : threshold<false>(w, denominator, n, l1_);
@@ -143,14 +172,16 @@ class Sweep {
       for (int k = 0; k < info().states; ++k) old_state[k].restore_where_nonfinite(raw, s[k], n);
     }
     const std::uint64_t noise = rounding_.at(at);
-    for (int k = 0; k < info().states; ++k) state_[k].store(at, n, s[k], noise >> (16 * (k + 1)));
+    for (int k = 0; k < info().states; ++k) {
+      state_[k].store(at, n, s[k], RoundingNoise::of_state(noise, k), next_prefetch(state_[k]));
+    }
     if (!kPlain && proposal_) {
       if (info().adaptive) store_metric(denominator, n, static_cast<T*>(job_.metric) + from);
       return;
     }
     if (track_) tally.step = tally.step + squared_distance(w, old_weights.values, n);
     average_(at, n, w);
-    weights_.store(at, n, w, noise);
+    weights_.store(at, n, w, noise, next_prefetch(weights_));
   }
 
  private:
@@ -162,8 +193,12 @@ class Sweep {
     }
   }
 
+  DOWNSLOPE_INLINE static bool has_codec(const Stream<T>& stream) {
+    return stream.buffer.storage > Storage::unaligned;
+  }
+
   DOWNSLOPE_INLINE static Stream<T> stream(Buffer buffer) {
-    return {{buffer.data, kPlain ? Storage::native : buffer.storage}};
+    return {kPlain ? Buffer{buffer.data} : buffer};
   }
 
   Job& job_;
@@ -176,6 +211,7 @@ class Sweep {
   T keep_, l1_;
   T* proposal_;
   bool guard_, track_, measure_, prefetch_;
+  const Lookahead* lookahead_ = nullptr;
 };
 
 // Sweeps whole blocks of a plain job, from `begin` towards `end`. Returns where it stopped.
@@ -193,12 +229,14 @@ template <class T, class Rule>
 template <class T>
 [[gnu::noinline]] void sweep_any(const Pass& pass, Job& job, const AnyRule<T>& rule,
                                  const Share share, size_t begin, size_t end) {
-  const Sweep<T, AnyRule<T>> sweep(pass, job, rule, share.streams);
+  Sweep<T, AnyRule<T>> sweep(pass, job, rule, share.streams);
+  Lookahead lookahead;
+  sweep.look_ahead_with(lookahead);
   for (size_t chunk = begin / kChunk; chunk * kChunk < end; ++chunk) {
     Tally tally{};
-    each_block_of<T>(job, max(begin, chunk * kChunk), min(end, (chunk + 1) * kChunk),
-                     [&](size_t at, size_t from, auto n, size_t ahead)
-                         DOWNSLOPE_LAMBDA { sweep(at, from, n, ahead, tally); });
+    each_stretch_of(job, max(begin, chunk * kChunk), min(end, (chunk + 1) * kChunk),
+                    [&](size_t at, size_t from, size_t n, size_t ahead)
+                        DOWNSLOPE_LAMBDA { sweep(at, from, n, ahead, tally); });
     if (pass.track_step) share.tallies[chunk] = tally;
   }
 }
@@ -245,22 +283,24 @@ void settle_share(const Pass& pass, const Job& job, const Share share) {
   const T* const proposal = job.gradient.data ? static_cast<T*>(job.proposal) : nullptr;
   const Average<T> average(job);
   const RoundingNoise rounding(job);
-  alignas(64) T spare[kBlock];
+  alignas(64) T spare[kStretch];
   for (size_t chunk = share.first; chunk < share.last; ++chunk) {
     Tally tally{};
     const size_t begin = chunk * kChunk, end = min(job.count, begin + kChunk);
-    each_block_of<T>(job, begin, end, [&](size_t at, size_t from, auto n, size_t) DOWNSLOPE_LAMBDA {
-      T* const w = weights.load(at, n, spare);
-      if (proposal) {
-        if (pass.track_step) tally.step = tally.step + squared_distance(proposal + from, w, n);
-        copy(proposal + from, n, w);
-        weights.store(at, n, w, rounding.at(at));
-        if (const T weight = T(job.own_average_weight); weight != 0) {
-          own_average(static_cast<T*>(job.state[0].data) + at, n, w, weight);
-        }
-      }
-      average(at, n, w);
-    });
+    each_stretch_of(job, begin, end,
+                    [&](size_t at, size_t from, size_t n, size_t) DOWNSLOPE_LAMBDA {
+                      T* const w = weights.load(at, n, spare);
+                      if (proposal) {
+                        if (pass.track_step)
+                          tally.step = tally.step + squared_distance(proposal + from, w, n);
+                        copy(proposal + from, n, w);
+                        weights.store(at, n, w, rounding.at(at));
+                        if (const T weight = T(job.own_average_weight); weight != 0) {
+                          own_average(static_cast<T*>(job.state[0].data) + at, n, w, weight);
+                        }
+                      }
+                      average(at, n, w);
+                    });
     share.tallies[chunk] = tally;
   }
 }
@@ -324,6 +364,20 @@ Tally settle(const Pass& pass) {
   });
 }
 
+void encode(const Buffer& buffer, size_t count, const float* values) {
+  const size_t width = buffer.width ? buffer.width : count;
+  for (size_t row = 0; row < count; row += width) {
+    each_block<kStretch>(row, row + width, [&](size_t at, size_t n) {
+      buffer.width ? encode_codes<Rounding::nearest>(buffer, at, n, values + at, 0)
+                   : Stream<float>{buffer}.store(at, n, values + at, 0);
+    });
+  }
+}
+
+void decode(const Buffer& buffer, size_t count, float* values) {
+  Stream<float>{buffer}.load(0, count, values);
+}
+
 }  // namespace
 
 constinit const StepKernels step_kernels_table{AllRules<float>::kInfo,
@@ -332,6 +386,8 @@ constinit const StepKernels step_kernels_table{AllRules<float>::kInfo,
                                                sweep,
                                                settle,
                                                find_directions,
-                                               catch_up};
+                                               catch_up,
+                                               decode,
+                                               encode};
 
 }  // namespace downslope::DOWNSLOPE_ISA

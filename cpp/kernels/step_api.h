@@ -13,14 +13,34 @@ constexpr int kMostStates = 3;
 constexpr int kMostSettings = 8;
 constexpr int kMostScalars = 2;
 constexpr std::size_t kChunk = 4096;  // Values in a unit of work. No chunk spans two arrays.
+constexpr std::size_t kBlock = 64;    // Values that share a scale, or pass through a plain sweep.
 
-// How values lie in memory. Arithmetic is always in the job's own type.
-enum class Storage { native, unaligned, bfloat16 };
+// How values lie in memory. Arithmetic is always in the job's own type. See storage.h.
+enum class Storage {
+  native,
+  unaligned,
+  other_real,  // float64 in a job of float32, or the reverse. It is only read.
+  bfloat16,
+  float16,
+  bfloat16_with_low_bits,  // `extra` has the 16 bits that complete each float32.
+  float16_with_master,     // `extra` has the float32 values.
+  signed_codes,            // `extra` has the scales of the blocks. See codes.h.
+  unsigned_codes,
+};
 
 struct Buffer {
-  void* data;
-  Storage storage;
+  void* data = nullptr;
+  Storage storage = Storage::native;
+  void* extra = nullptr;
+  std::size_t width = 0;  // Of a row of codes. No block spans two rows.
 };
+
+// The bytes of each value in `data`, where the job's own type has `own`.
+static inline std::size_t value_size(Storage storage, std::size_t own) {
+  if (storage <= Storage::unaligned) return own;
+  if (storage == Storage::other_real) return sizeof(float) + sizeof(double) - own;
+  return storage < Storage::signed_codes ? 2 : 1;
+}
 
 // Hyperparameters, shared by any number of arrays.
 struct Group {
@@ -74,6 +94,7 @@ struct Job {
   bool is_double;
   Buffer weights;
   Buffer state[kMostStates];
+  std::size_t code_width;  // That of its states, if any are codes, or else 0.
   Clock* clock;
   std::uint64_t seed;  // Of stochastic rounding.
   void* average;       // Or null.
@@ -158,6 +179,9 @@ struct StepKernels {
   Tally (*settle)(const Pass&);
   void (*find_directions)(const Pass&);  // Of the jobs whose rules have a transform.
   void (*catch_up)(const Job&, const CatchUp&);
+  // Between floats and a buffer that has an `extra` array. `encode` rounds to the nearest.
+  void (*decode)(const Buffer&, std::size_t count, float* values);
+  void (*encode)(const Buffer&, std::size_t count, const float* values);
 };
 
 DOWNSLOPE_DISPATCH(StepKernels, step_kernels)

@@ -3,7 +3,13 @@
 import contextlib
 from collections.abc import Iterator
 
-_PACKAGES = {"plot": "matplotlib", "sklearn": "scikit-learn", "torch": "torch", "mpi": "mpi4py"}
+_PACKAGES = {
+    "plot": "matplotlib",
+    "sklearn": "scikit-learn",
+    "torch": "torch",
+    "mpi": "mpi4py",
+    "huggingface": "transformers accelerate",
+}
 
 
 @contextlib.contextmanager

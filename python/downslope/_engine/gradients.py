@@ -1,14 +1,18 @@
 """Gradients that the kernels cannot read as they are: converted here, or refused."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from downslope._engine.checks import Array, packed, real_array
-from downslope._engine.parameter import BFLOAT16, Parameter
+from downslope._engine.checks import FLOATS, Array, packed, real_array
+from downslope._engine.parameter import Parameter
 from downslope._engine.pickling import Stored
 from downslope._engine.sets import built_in, is_box
+from downslope._engine.storage import BFLOAT16, CODES, as_pairs, from_bfloat16
+
+_READABLE = *FLOATS, np.dtype(np.float16)
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,10 +33,13 @@ class Rows(Stored):
     values: ArrayLike
 
 
-def convert(parameter: Parameter, gradient: object) -> Array | tuple[Array, Array, int]:
+def convert(
+    parameter: Parameter, gradient: Any, keep_dtype: bool = False
+) -> Array | tuple[Array, Array, int]:
     """An array that is laid out as the parameter is, or sparse rows.
 
     Those are the indices, the values, and the number of leading axes that the indices run over.
+    With `keep_dtype`, floats that the kernels can read as they are keep their precision.
     """
     # A value too large for float32 becomes infinite, and `on_nonfinite` then deals with it.
     with np.errstate(over="ignore"):
@@ -46,11 +53,27 @@ def convert(parameter: Parameter, gradient: object) -> Array | tuple[Array, Arra
                 return dense
             return indices, values, 1
         name = f"the gradient of {parameter.name}"
-        array = real_array(name, gradient)
-        if array.shape != parameter.shape:
-            raise ValueError(f"{name} has shape {array.shape}, but must have {parameter.shape}")
-        holds_bfloat16 = array.dtype == parameter.weights.dtype == BFLOAT16
-        return np.asarray(array, BFLOAT16 if holds_bfloat16 else parameter.real, parameter.order)
+        dtype = getattr(gradient, "dtype", None)
+        if isinstance(dtype, np.dtype) and dtype.name == "bfloat16":  # JAX's, from ml_dtypes.
+            array = np.asarray(gradient).view(BFLOAT16)
+            if keep_dtype and not parameter.is_complex:
+                return _checked(name, packed(array, BFLOAT16, parameter.order), parameter)
+            gradient = from_bfloat16(array)
+        if parameter.is_complex:
+            array = (
+                np.asarray(gradient) if np.iscomplexobj(gradient) else real_array(name, gradient)
+            )
+            array = _checked(name, array, parameter)
+            return as_pairs(packed(array, parameter.given.dtype, parameter.order))
+        array = _checked(name, real_array(name, gradient), parameter)
+        keeps = keep_dtype and array.dtype in _READABLE and array.flags.aligned
+        return np.asarray(array, array.dtype if keeps else parameter.real, parameter.order)
+
+
+def _checked(name: str, array: Array, parameter: Parameter) -> Array:
+    if array.shape != (shape := parameter.given.shape):
+        raise ValueError(f"{name} has shape {array.shape}, but must have {shape}")
+    return array
 
 
 def row_indices(parameter: Parameter, indices: object) -> Array:
@@ -95,8 +118,12 @@ def obstacle_to_rows(parameter: Parameter) -> str | None:
     """Why a step on some rows alone would be wrong for this parameter."""
     if not parameter.shape:
         return "it has no rows"
+    if parameter.is_complex:
+        return "it is complex"
     if parameter.kernel.moves_all_rows:
         return None
+    if len(parameter.shape) == 1 and any(name.endswith(CODES) for name in parameter.state):
+        return "its int8 state is in blocks of many entries. Give it state_dtype='bfloat16'"
     if parameter.order != "C":
         return "it is in Fortran order, so its rows are not contiguous"
     group, project = parameter.settings.group, parameter.settings.project

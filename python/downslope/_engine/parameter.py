@@ -9,26 +9,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from downslope import _core
-from downslope._engine import newton_schulz
-from downslope._engine.checks import FLOATS, Array, order_of
+from downslope._engine import newton_schulz, storage
+from downslope._engine.checks import FLOATS, Array, order_of, packed
 from downslope._engine.own_sets import OwnProjection
 from downslope._engine.rule_parts import State
 from downslope._engine.sets import built_in, is_box
 from downslope._engine.settings import Settings
-
-BFLOAT16 = np.dtype(np.uint16)  # NumPy has no bfloat16, so these arrays hold its bits.
+from downslope._engine.state_files import StateFiles, address_of
+from downslope._engine.storage import BFLOAT16, HALVES, Stored
 
 FIRST_SCALAR = 2  # In a clock.
 
-
-def to_bfloat16(values: Any) -> Array:
-    """Round to the nearest bfloat16."""
-    bits = np.asarray(values, np.float32).view(np.uint32)
-    return np.asarray((bits + np.uint32(0x8000)) >> np.uint32(16), BFLOAT16)
-
-
-def from_bfloat16(bits: Array) -> Array:
-    return np.asarray(bits.astype(np.uint32) << np.uint32(16)).view(np.float32)
+_DTYPES = *FLOATS, *map(np.dtype, ("float16", "complex64", "complex128"))
 
 
 def check_weights(name: str, array: object) -> Array:
@@ -38,10 +30,11 @@ def check_weights(name: str, array: object) -> Array:
             f"{name} is a {type(array).__name__}, which cannot be updated in place; "
             "give a NumPy array, such as np.array(value, dtype=np.float32)"
         )
-    if array.dtype not in FLOATS:
+    if array.dtype not in _DTYPES:
         raise TypeError(
-            f"{name} has dtype {array.dtype}, but must be float32 or float64 in native byte "
-            "order; convert it with .astype(np.float32), and use the result in your model"
+            f"{name} has dtype {array.dtype}, but must be float16, float32, float64, complex64 or "
+            "complex128 in native byte order; convert it with .astype(np.float32), and use the "
+            "result in your model"
         )
     if not array.flags.writeable:
         raise ValueError(f"{name} is read-only; give a writable array, such as its .copy()")
@@ -53,10 +46,6 @@ def check_weights(name: str, array: object) -> Array:
     return array
 
 
-def _address(array: Array) -> int:
-    return int(array.__array_interface__["data"][0])
-
-
 def new_clock() -> Array:
     """A C++ Clock at step 0: the steps, the carry and then the rule's scalars."""
     return np.zeros(FIRST_SCALAR + 2)
@@ -65,17 +54,29 @@ def new_clock() -> Array:
 class ArrayLayout(NamedTuple):
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
-    initial: float
 
 
 class Parameter:
     """`state` holds the rule's arrays and the average, by name. `clock` is a C++ Clock."""
 
-    def __init__(self, name: str, weights: Array, settings: Settings) -> None:
-        self.name, self.settings = name, settings
+    def __init__(
+        self,
+        name: str,
+        given: Array,
+        settings: Settings,
+        *,
+        whole_shape: tuple[int, ...] | None = None,
+        may_code: bool = True,
+    ) -> None:
+        """`whole_shape` is that of the parameter of which this is a shard."""
+        self.name, self.settings, self.is_complex = name, settings, given.dtype.kind == "c"
+        self.move_to(given)
+        weights = self.weights
         self.shape, self.order = weights.shape, order_of(weights)
-        self.real = FLOATS[0] if weights.dtype == BFLOAT16 else weights.dtype
+        self.real = FLOATS[0] if weights.dtype in HALVES else weights.dtype
         self.kernel = kernel = settings.kernel.for_shape(self.shape)  # For its structure alone.
+        if self.is_complex:
+            self.check_complex()
         if kernel.orthogonalizes and weights.ndim != 2:
             raise ValueError(
                 f"{name} has shape {self.shape}, but {settings.rule.name} takes only matrices; "
@@ -90,11 +91,26 @@ class Parameter:
         for index, scalar in enumerate(kernel.scalars, FIRST_SCALAR):
             self.clock[index] = self._initial(scalar)
         self.state: dict[str, Array] = {}
-        self.move_to(weights)
+        self._whole_shape = self.shape if whole_shape is None else whole_shape
+        self._may_code = may_code and self.order == "C" and not self.is_complex
 
-    def move_to(self, weights: Array) -> None:
-        """Take an array of the same layout as the weights. A plan must be told as well."""
-        self.weights = owner = weights
+    def check_complex(self) -> None:
+        settings = self.settings
+        if self.kernel.needs_c_order or self.kernel.orthogonalizes:
+            raise TypeError(
+                f"{self.name} is complex, but {settings.rule.name} works on the rows and columns "
+                "of real matrices; use a rule such as AdamW for it"
+            )
+        if settings.project is not None or settings.group.l1:
+            raise ValueError(
+                f"{self.name} is complex, and project and l1 would treat its real and imaginary "
+                "parts as separate entries; give a real view of it if you mean that"
+            )
+
+    def move_to(self, given: Array) -> None:
+        """Take an array of the same layout. A plan must be told of the new `weights` as well."""
+        self.given = owner = given
+        self.weights = storage.as_pairs(given) if self.is_complex else given
         while isinstance(owner.base, np.ndarray):
             owner = owner.base
         # NumPy will not move the data of an array that has a weak reference, even when told to
@@ -103,22 +119,69 @@ class Parameter:
 
     def values(self) -> Array:
         """The weights as floats."""
-        narrow = self.weights.dtype == BFLOAT16
-        return from_bfloat16(self.weights) if narrow else np.asarray(self.weights)
+        if (master := self._master()) is not None:
+            return _core.decode(self.weights, master)
+        return np.asarray(Stored(self.weights).floats(), self.real)
+
+    def assign(self, values: Array) -> None:
+        """Round them into the weights. Master weights keep all their digits."""
+        if (master := self._master()) is None:
+            Stored(self.weights).assign(Stored(values))
+        else:
+            _core.encode(packed(values, np.float32, self.order), self.weights, master)
+
+    def like_given(self, values: Array) -> Array:
+        """A copy of an array of the weights' shape, as one of the caller's dtype and shape."""
+        copy = np.empty(self.given.shape, self.given.dtype, self.order)
+        (storage.as_pairs(copy) if self.is_complex else copy)[...] = values
+        return copy
+
+    def _master(self) -> Array | None:
+        return next(map(self.state.get, storage.MASTER_NAMES & self.state.keys()), None)
 
     def _initial(self, state: State) -> float:
         return self.settings.group.lr if state.initial is None else state.initial
 
-    def state_layouts(self) -> dict[str, ArrayLayout]:
-        settings = self.settings
+    def state_dtype(self, state: State) -> str | None:
+        """The nearest to the setting that this array and this part of its state allow."""
+        wanted, shape = self.settings.state_dtype, self._whole_shape
+        if state.narrowest is None or wanted is None:
+            return None
+        if wanted == "int8" and math.prod(shape) < storage.LEAST_CODED_SIZE:
+            return None
+        has_long_rows = len(shape) < 2 or math.prod(shape[1:]) >= storage.LEAST_CODED_WIDTH
+        codes = wanted == state.narrowest == "int8" and self._may_code and has_long_rows
+        return "int8" if codes else "bfloat16"
+
+    def state_layouts(self, shape: tuple[int, ...] | None = None) -> dict[str, ArrayLayout]:
+        """Of every array in `state`, were the weights to have this shape."""
+        settings, shape = self.settings, self.shape if shape is None else shape
         layouts = {}
         for state in self.kernel.states:
-            dtype = BFLOAT16 if settings.narrow_state and state.narrows else self.real
-            layouts[state.name] = ArrayLayout(state.shape(self.shape), dtype, self._initial(state))
+            name, codes, scales = storage.names_of(state.name)
+            if (dtype := self.state_dtype(state)) == "int8":
+                code = storage.SIGNED_CODE if state.signed else storage.UNSIGNED_CODE
+                layouts[codes] = ArrayLayout(shape, code)
+                layouts[scales] = ArrayLayout(storage.scales_shape(shape), storage.SCALE)
+            else:
+                layouts[name] = ArrayLayout(state.shape(shape), BFLOAT16 if dtype else self.real)
         if settings.average is not None:
-            dtype = FLOATS[1] if settings.average._needs_float64 else self.real
-            layouts["average"] = ArrayLayout(self.shape, dtype, 0.0)
+            real = FLOATS[1] if settings.average._needs_float64 else self.real
+            layouts["average"] = ArrayLayout(shape, real)
+        if settings.master_weights and self.weights.dtype in HALVES:
+            name, extra = storage.MASTERS[self.weights.dtype]
+            layouts[name] = ArrayLayout(shape, extra)  # Zeros stand for the weights as they are.
         return layouts
+
+    def stored(self, state: State) -> Stored:
+        found = Stored.find(self.state, state.name)
+        assert found is not None
+        return found
+
+    def start(self, state: State) -> None:
+        """Give a newly allocated array its initial value."""
+        if initial := self._initial(state):
+            self.stored(state).fill_with(initial)
 
     def slot(
         self, seed: int, orthogonalize: newton_schulz.Orthogonalize = newton_schulz.with_numpy
@@ -137,7 +200,8 @@ class Parameter:
                 raise ValueError(f"{self.name}: {error}") from None
         elif project is not None and proposal is not None:
             bound = OwnProjection(project, proposal, metric, self.values)
-        moments = [self.state[state.name] for state in self.kernel.states]
+        stored = map(self.stored, self.kernel.states)
+        moments = [part.values if part.scales is None else tuple(part) for part in stored]
         average = self.state.get("average")
         slot = _core.Slot(
             self.name,
@@ -152,6 +216,8 @@ class Parameter:
             proposal,
             metric,
         )
+        if (master := self._master()) is not None:
+            slot.bind_master(master)
         if self.kernel.orthogonalizes:
             direction = np.empty(self.shape, self.real, self.order)
             transform = functools.partial(_transform, orthogonalize, direction, settings)
@@ -174,8 +240,8 @@ def _transform(
         orthogonalize(direction, settings.kernel.values)
 
 
-def allocate_state(parameters: Sequence[Parameter]) -> None:
-    """Give each parameter the state arrays that it lacks, from one block of memory.
+def allocate_state(parameters: Sequence[Parameter], files: StateFiles | None) -> None:
+    """Give each parameter the state arrays that it lacks, from one block of untouched zeros.
 
     One block gets huge pages even when the arrays are small. Small arrays start a cache line. Large
     ones share their weights' place in a line, and lie a quarter of a page apart from them and from
@@ -191,12 +257,12 @@ def allocate_state(parameters: Sequence[Parameter]) -> None:
             size = math.prod(layout.shape) * layout.dtype.itemsize
             start = end + -end % line
             if size >= 4 * page:
-                start += (_address(p.weights) // 8 * 8 + k * page // 4 - start) % page
+                start += (address_of(p.weights) // 8 * 8 + k * page // 4 - start) % page
             placed.append((p, name, layout, start))
             end = start + size
-    block = np.zeros(end + page, np.uint8)
-    origin = -_address(block) % page
-    for p, name, (shape, dtype, initial), start in placed:
-        array = p.state[name] = np.ndarray(shape, dtype, block, origin + start, order=p.order)
-        if initial:
-            array[...] = to_bfloat16(initial) if dtype == BFLOAT16 else initial
+    if not placed:
+        return
+    block = np.zeros(end + page, np.uint8) if files is None else files.zeros(end + page)
+    origin = -address_of(block) % page
+    for p, name, (shape, dtype), start in placed:
+        p.state[name] = np.ndarray(shape, dtype, block, origin + start, order=p.order)

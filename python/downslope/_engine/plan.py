@@ -9,6 +9,7 @@ from downslope._engine.gradients import convert
 from downslope._engine.parameter import Parameter, allocate_state
 from downslope._engine.pickling import Stored
 from downslope._engine.settings import whole_step_options
+from downslope._engine.state_files import StateFiles
 
 
 @dataclass(frozen=True)
@@ -37,11 +38,14 @@ def make_plan(parameters: Sequence[Parameter], keywords: Mapping[str, Any]) -> _
     """A plan with all of these parameters bound."""
 
     def read(index: int, gradient: object) -> Any:
-        return convert(parameters[index], gradient)
+        return convert(parameters[index], gradient, keep_dtype=True)
 
     plan = _core.Plan(len(parameters), read, *whole_step_options(keywords), None)
-    allocate_state(parameters)
+    directory = keywords.get("state_dir")
+    allocate_state(parameters, None if directory is None else StateFiles(directory))
     for index, parameter in enumerate(parameters):
+        for state in parameter.kernel.states:
+            parameter.start(state)
         plan.bind(index, parameter.slot(seed=index))
     plan.check_disjoint()
     return plan

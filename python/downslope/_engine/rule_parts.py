@@ -88,9 +88,10 @@ class State:
     degree: int  # It scales as this power of the gradients.
     initial: float | None = 0.0  # None is the learning rate.
     shape: Callable[[Shape], Shape] = tuple  # From its parameter's shape.
-    # Whether `state_dtype` applies. Copies of the weights need all their digits, and state by row
+    # How far `state_dtype` applies. Copies of the weights need all their digits, and state by row
     # or by column is small anyway.
-    narrows: bool = True
+    narrowest: Literal["int8", "bfloat16"] | None = "int8"
+    signed: bool = False
 
 
 @dataclass(frozen=True)

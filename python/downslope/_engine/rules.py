@@ -60,7 +60,7 @@ def _sgd(s: SimpleNamespace) -> Kernel:
     return Kernel(
         "nesterov" if s.nesterov else "momentum",
         (s.momentum, s.dampening, s.lr_in_velocity),
-        (State("velocity" if s.lr_in_velocity else "momentum_buffer", 1),),
+        (State("velocity" if s.lr_in_velocity else "momentum_buffer", 1, signed=True),),
         carry=_momentum_carry(s.momentum, s.dampening),
     )
 
@@ -78,7 +78,7 @@ def _adagrad(s: SimpleNamespace) -> Kernel:
     return Kernel(
         "rowwise_adagrad",
         plain.constants,
-        (replace(total, shape=lambda shape: shape[:1], narrows=False),),
+        (replace(total, shape=lambda shape: shape[:1], narrowest=None),),
         for_vectors=plain,
         needs_c_order=True,
         reduced_axes=lambda ndim: range(1, ndim),
@@ -88,14 +88,16 @@ def _adagrad(s: SimpleNamespace) -> Kernel:
 def _rmsprop(s: SimpleNamespace) -> Kernel:
     name, states = "rmsprop", [State("square_avg", 2)]
     if s.centered:
-        name, states = f"{name}_centered", [*states, State("grad_avg", 1)]
+        # The variance is the difference of these two, which 8 bits would often round to zero.
+        mean = State("grad_avg", 1, narrowest="bfloat16", signed=True)
+        name, states = f"{name}_centered", [replace(states[0], narrowest="bfloat16"), mean]
     if s.momentum > 0:
-        name, states = f"{name}_momentum", [*states, State("momentum_buffer", 0)]
+        name, states = f"{name}_momentum", [*states, State("momentum_buffer", 0, signed=True)]
     constants = s.alpha, s.eps, s.eps_inside_sqrt, max(s.momentum, 0)
     return Kernel(name, constants, tuple(states), carry=_momentum_carry(constants[-1]))
 
 
-_MOMENTS = State("exp_avg", 1), State("exp_avg_sq", 2)
+_MOMENTS = State("exp_avg", 1, signed=True), State("exp_avg_sq", 2)
 
 
 def _adam(s: SimpleNamespace, decay: Literal["coupled", "decoupled"] = "coupled") -> Kernel:
@@ -128,7 +130,7 @@ def _asgd(s: SimpleNamespace) -> Kernel:
     return Kernel(
         "asgd",
         (s.lambd, s.alpha, s.t0),
-        (State("ax", 0, narrows=False),),
+        (State("ax", 0, narrowest=None),),
         scalars=(State("eta", 0, None), State("mu", 0, 1.0)),
         moves_all_rows=True,
         average="ax",
@@ -136,7 +138,7 @@ def _asgd(s: SimpleNamespace) -> Kernel:
 
 
 def _rprop(s: SimpleNamespace) -> Kernel:
-    states = State("prev", 1), State("step_size", 0, None)
+    states = State("prev", 1, signed=True), State("step_size", 0, None)
     return Kernel("rprop", (*s.etas, *s.step_sizes), states)
 
 
@@ -151,8 +153,8 @@ def _on_whole_arrays(*arguments: Any, **keywords: Any) -> Kernel:
 
 def _adafactor(s: SimpleNamespace) -> Kernel:
     constants = s.beta2_decay, -1 if s.eps[0] is None else s.eps[0], s.eps[1], s.d
-    rows = State("row_var", 2, shape=lambda shape: (*shape[:-1], 1), narrows=False)
-    columns = State("col_var", 2, shape=lambda shape: (*shape[:-2], 1, shape[-1]), narrows=False)
+    rows = State("row_var", 2, shape=lambda shape: (*shape[:-1], 1), narrowest=None)
+    columns = State("col_var", 2, shape=lambda shape: (*shape[:-2], 1, shape[-1]), narrowest=None)
     vector = _on_whole_arrays("adafactor_vector", states=(State("variance", 2),))
     return _on_whole_arrays(
         "adafactor", constants, (rows, columns), "decoupled", for_vectors=vector, needs_c_order=True
@@ -160,7 +162,7 @@ def _adafactor(s: SimpleNamespace) -> Kernel:
 
 
 def _muon(s: SimpleNamespace) -> Kernel:
-    constants, states = (s.momentum, s.nesterov), (State("momentum_buffer", 1),)
+    constants, states = (s.momentum, s.nesterov), (State("momentum_buffer", 1, signed=True),)
     return _on_whole_arrays("muon", constants, states, "decoupled", orthogonalizes=True)
 
 
@@ -177,7 +179,7 @@ def _schedule_free(s: SimpleNamespace) -> Kernel:
     """Its last two constants change in each step: see `schedule_free.begin_step`."""
     constants, states = (
         (*s.betas, s.eps, s.weight_decay),
-        (State("z", 0, narrows=False), _MOMENTS[1]),
+        (State("z", 0, narrowest=None), _MOMENTS[1]),
     )
     return Kernel("schedule_free", constants, states, "own", moves_all_rows=True)
 

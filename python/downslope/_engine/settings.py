@@ -1,6 +1,7 @@
 """The hyperparameters that apply to a group of arrays, checked."""
 
 import math
+import os
 from collections.abc import Mapping
 from typing import Any, Literal, Protocol, TypeAlias, TypedDict
 
@@ -9,6 +10,7 @@ from downslope._engine.averages import Average
 from downslope._engine.checks import choice, flag, number
 from downslope._engine.rule_parts import COUPLING_SET, Kernel, Rule, Switch
 from downslope._engine.sets import ConvexSet, built_in, check_set, is_box
+from downslope._engine.storage import STATE_DTYPES
 
 
 class Schedule(Protocol):
@@ -38,7 +40,9 @@ class SharedKeywords(TypedDict, total=False):
     project: ConvexSet | None
     average: Average | None
     track: bool
-    state_dtype: Literal["bfloat16"] | None
+    state_dtype: Literal["bfloat16", "int8"] | None
+    master_weights: bool
+    state_dir: str | os.PathLike[str] | None
     on_nonfinite: Literal["raise", "skip", "propagate"]
     overrides: Mapping[Any, Mapping[str, Any]] | None
 
@@ -51,11 +55,13 @@ PER_ARRAY_DEFAULTS: Mapping[str, Any] = {
     "project": None,
     "average": None,
     "state_dtype": None,
+    "master_weights": False,
 }
 WHOLE_STEP_DEFAULTS: Mapping[str, Any] = {
     "clip_norm": None,
     "track": False,
     "on_nonfinite": "raise",
+    "state_dir": None,
     "overrides": None,
 }
 
@@ -79,7 +85,8 @@ class Settings:
         self.group = _core.Group(self.kernel.name)
         self.project: ConvexSet | None = keywords["project"]
         self.average: Average | None = keywords["average"]
-        self.narrow_state = bool(choice("state_dtype", keywords["state_dtype"], (None, "bfloat16")))
+        self.state_dtype: str | None = choice("state_dtype", keywords["state_dtype"], STATE_DTYPES)
+        self.master_weights = flag("master_weights", keywords["master_weights"])
         if self.project is not None:
             check_set(self.project)
             if not is_box(self.project):

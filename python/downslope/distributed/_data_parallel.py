@@ -43,6 +43,8 @@ class DataParallel:
         with _collectives.together(comm):
             if not isinstance(opt, Optimizer):
                 raise TypeError(f"opt must be an optimizer such as ds.Adam(params), not {opt!r}")
+            for parameter in filter(lambda p: p.is_complex, opt._parameters):
+                raise TypeError(f"{parameter.name} is complex; give a real view of it")
         opt.catch_up()
         parameters = opt._parameters
         _collectives.require_same(comm, _facts(opt))
@@ -190,11 +192,11 @@ class DataParallel:
 def _facts(opt: Optimizer) -> dict[str, Any]:
     """All that must be the same on every rank, apart from the rates, which each step compares."""
     facts = {
-        "parameters": [(p.name, p.shape, str(p.real), p.order) for p in opt._parameters],
+        "parameters": [(p.name, p.shape, str(p.weights.dtype), p.order) for p in opt._parameters],
         "rule": opt._rule.name,
         "steps": opt.steps,
     }
     overrides = opt._keywords["overrides"].items()
     keywords = opt._keywords | {"overrides": {key: own | {"lr": 0} for key, own in overrides}}
-    del keywords["lr"], keywords["track"]
+    del keywords["lr"], keywords["track"], keywords["state_dir"]
     return facts | {f"setting {name}": _collectives.describe(v) for name, v in keywords.items()}

@@ -33,7 +33,7 @@ class Optimizer:
     """The base of all optimizers.
 
     `params` is one array, or any nesting of dicts, lists and tuples of them. The arrays are
-    writable, contiguous, and float32 or float64. `step` changes them in place. Every optimizer
+    writable, contiguous, and real or complex floats. `step` changes them in place. Every optimizer
     takes these keywords, or refuses one that has no meaning for it. They apply in this order:
 
     maximize: Negate the gradient.
@@ -45,7 +45,9 @@ class Optimizer:
     project: Keep each array in this set, from `ds.sets` or any object with `project(x)`.
     average: Keep a `ds.Polyak`, `ds.SWA` or `ds.EMA` average of the weights.
     track: Measure the norms in `last_step`.
-    state_dtype: "bfloat16" keeps the moments in 16 bits, rounded stochastically.
+    state_dtype: "bfloat16" or "int8" keeps the moments in 16 or 8 bits, rounded stochastically.
+    master_weights: Step 16-bit arrays as float32 ones, in place of rounding them stochastically.
+    state_dir: Keep the state in memory-mapped files in this directory.
     on_nonfinite: For a NaN or infinite gradient, "raise" (the default) steps the other entries and
         raises FloatingPointError; "skip" drops the whole step; "propagate" does not look.
     overrides: {key or index: {keyword: value}}, for single parameters. A tuple of keys is a path
@@ -69,6 +71,8 @@ class Optimizer:
         self._lock = fork_safe_lock()
         self._tree = tree = Tree(params)
         keywords["lr"] = check_lr(keywords["lr"])
+        if isinstance(keywords["state_dir"], os.PathLike):
+            keywords["state_dir"] = os.fspath(keywords["state_dir"])
         keywords["overrides"] = overrides = _checked_overrides(keywords, tree)
 
         # Each group of settings, with the keywords that hold its "lr".
@@ -171,7 +175,7 @@ class Optimizer:
     def params(self) -> Any:
         """The arrays that this optimizer updates, in the structure in which they were given."""
         self.catch_up()
-        return self._tree.build(parameter.weights for parameter in self._parameters)
+        return self._tree.build(parameter.given for parameter in self._parameters)
 
     @property
     def lr(self) -> LearningRate:
@@ -209,7 +213,7 @@ class Optimizer:
         with self._lock:
             self.catch_up()
             return self._tree.build(
-                np.array(p.weights if (mean := self._average_of(p)) is None else mean, p.real)
+                p.like_given(p.weights if (mean := self._average_of(p)) is None else mean)
                 for p in self._parameters
             )
 
@@ -251,7 +255,7 @@ class Optimizer:
             return _state.snapshot(self, copy=True)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Copy in a `state_dict`, after checking all of it."""
+        """Copy in a `state_dict`, after checking all of it. It may have another `state_dtype`."""
         with self._lock:
             _state.restore(self, state, with_weights=False)
 
@@ -269,7 +273,8 @@ class Optimizer:
             self._refuse_while_swapped("load")
             self._plan.check_unchanged()
             expected = _state.snapshot(self, copy=False, with_weights=True)
-            _state.restore(self, _files.read(path, expected), with_weights=True)
+            with _files.opened(path, expected) as saved:
+                _state.restore(self, saved, with_weights=True)
 
     def _progress(self) -> Any:
         """Plain data that a rule keeps for the optimizer as a whole, or None."""
@@ -285,7 +290,7 @@ class Optimizer:
             attributes = {name: value for name, value in vars(self).items() if name not in _REBUILT}
             # "state" must follow "params": see _LateSnapshot.
             self.catch_up()
-            params = self._tree.build((p.weights for p in self._parameters), plain=True)
+            params = self._tree.build((p.given for p in self._parameters), plain=True)
             data = {"params": params, "keywords": dict(self._keywords)}
             return pickling.wrap(data | {"state": _LateSnapshot(self), "attributes": attributes})
 
@@ -307,7 +312,7 @@ class Optimizer:
             for name, value in self._keywords.items()
             if name not in defaults or value != defaults[name]
         )
-        values = sum(parameter.weights.size for parameter in self._parameters)
+        values = sum(parameter.given.size for parameter in self._parameters)
         return f"{type(self).__name__}(<{values:,} values>, {shown})"
 
 

@@ -17,6 +17,7 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from downslope._engine.checks import Array
+from downslope._engine.storage import Stored
 from downslope.optimizers._state import check_compatible, check_format
 
 # A header takes a few hundred bytes for each parameter, and its key. The limit stops a compressed
@@ -24,6 +25,9 @@ from downslope.optimizers._state import check_compatible, check_format
 _HEADER_BYTES_PER_PARAMETER = 1 << 16
 # Members up to this size are read in one piece, which is far quicker for many small arrays.
 _SMALL_MEMBER = 1 << 16
+# Small members stay in memory between their check and their use, up to this many bytes in all.
+_KEPT_BYTES = 1 << 24
+_READ_BYTES = 1 << 20
 _PREAMBLE = 10  # Bytes of an .npy file of version 1.0, the last two being its header's length.
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
@@ -105,13 +109,14 @@ def _grant_access_like(old: os.stat_result, path: Path) -> None:
         os.chmod(path, stat.S_IMODE(old.st_mode) & ~(0 if same_group else stat.S_IRWXG))
 
 
-def read(path: str | os.PathLike[str], expected: Mapping[str, Any]) -> dict[str, Any]:
-    """Read a snapshot. No array is allocated until its declared shape has been checked."""
+@contextlib.contextmanager
+def opened(path: str | os.PathLike[str], expected: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    """A snapshot whose arrays are still in the file, every byte of which has been checked."""
     with Path(path).open("rb") as file:
         try:
-            with zipfile.ZipFile(file) as archive:
-                _check_sizes(archive.infolist(), os.fstat(file.fileno()).st_size)
-                return _read_archive(archive, expected)
+            archive = zipfile.ZipFile(file)
+            _check_sizes(archive.infolist(), os.fstat(file.fileno()).st_size)
+            saved = _check_archive(archive, expected)
         except MemoryError:
             raise
         except ValueError as error:
@@ -120,6 +125,7 @@ def read(path: str | os.PathLike[str], expected: Mapping[str, Any]) -> dict[str,
             raise ValueError(
                 f"cannot load the checkpoint {path}: it is damaged, or not downslope's ({error!r})"
             ) from error
+        yield saved
 
 
 def _check_sizes(members: Iterable[zipfile.ZipInfo], file_size: int) -> None:
@@ -143,33 +149,56 @@ def _parse_array_header(header: bytes) -> _ArrayHeader:
 
 
 class _Member:
-    """An array of the archive. Its header is read at once, and a small one's values too."""
+    """An array of the archive, of which only the header is read at once."""
 
-    def __init__(self, archive: zipfile.ZipFile, name: str) -> None:
+    def __init__(self, archive: zipfile.ZipFile, name: str, room: int = 0) -> None:
+        """A small one keeps its values if they take no more than `room` bytes."""
         self._archive, self._info = archive, archive.getinfo(f"{name}.npy")
         with archive.open(self._info) as stream:
-            self._start = stream.read(_SMALL_MEMBER)
-        self._offset = _PREAMBLE + int.from_bytes(self._start[_PREAMBLE - 2 : _PREAMBLE], "little")
-        self.shape, self._fortran, self.dtype = _parse_array_header(self._start[: self._offset])
+            start = stream.read(_SMALL_MEMBER)
+        self._offset = _PREAMBLE + int.from_bytes(start[_PREAMBLE - 2 : _PREAMBLE], "little")
+        self.shape, self._fortran, self.dtype = _parse_array_header(start[: self._offset])
         if self._offset + math.prod(self.shape) * self.dtype.itemsize != self._info.file_size:
             raise ValueError(f"{name} is damaged: its shape does not match its size")
-        if self._info.file_size > _SMALL_MEMBER:
-            self._start = b""
+        self._is_checked = len(start) == self._info.file_size
+        self.kept = start if self._is_checked and len(start) <= room else b""
+
+    def check(self) -> None:
+        """zipfile compares the checksum on reaching a member's end."""
+        if not self._is_checked:
+            with self._archive.open(self._info) as stream:
+                size = sum(map(len, iter(lambda: stream.read(_READ_BYTES), b"")))
+            if size != self._info.file_size:
+                raise ValueError(f"{self._info.filename} is damaged: it ends early")
 
     def content(self) -> bytes:
         """Allocates no more than the file really holds."""
-        return (self._start or self._archive.read(self._info))[self._offset :]
+        return (self.kept or self._archive.read(self._info))[self._offset :]
 
     def array(self) -> Array:
-        """zipfile compares the checksum on reaching a member's end."""
-        if self._start:
-            flat = np.frombuffer(self._start, self.dtype, offset=self._offset)
-            return flat.reshape(self.shape, order="F" if self._fortran else "C")
+        flat = np.frombuffer(self.content(), self.dtype)
+        return flat.reshape(self.shape, order="F" if self._fortran else "C")
+
+    def copy_to(self, target: Stored, scales: "_Member | None") -> None:
+        """It reads a slab at a time, unless codes have to be transposed."""
+        all_scales = None if scales is None else scales.array()
+        if self.kept or (self._fortran and (target.scales is not None or scales)):
+            return target.assign(Stored(self.array(), all_scales))
+        if self._fortran:
+            target = Stored(target.values.T)
         with self._archive.open(self._info) as stream:
-            return np.lib.format.read_array(stream, allow_pickle=False)
+            stream.read(self._offset)
+
+            def read(rows: Any) -> Stored:
+                like = Stored(target.values, all_scales).slab(rows)
+                content = stream.read(like.values.size * self.dtype.itemsize)
+                values = np.frombuffer(content, self.dtype).reshape(like.values.shape)
+                return Stored(values, like.scales)
+
+            target.fill(read)
 
 
-def _read_archive(archive: zipfile.ZipFile, expected: Mapping[str, Any]) -> dict[str, Any]:
+def _check_archive(archive: zipfile.ZipFile, expected: Mapping[str, Any]) -> dict[str, Any]:
     keys, header = list(expected["parameters"]), _Member(archive, "header")
     limit = _HEADER_BYTES_PER_PARAMETER * (len(keys) + 16)
     if header.dtype != np.uint8 or len(header.shape) != 1 or header.shape[0] > limit:
@@ -178,9 +207,13 @@ def _read_archive(archive: zipfile.ZipFile, expected: Mapping[str, Any]) -> dict
     check_format(saved)
     records = saved["parameters"]
     saved["parameters"] = dict(zip(_keys_for(list(records), keys), records.values(), strict=True))
+    members, room = [], _KEPT_BYTES
     for record in records.values():
-        record["arrays"] = {name: _Member(archive, path) for name, path in record["arrays"].items()}
+        for name, path in record["arrays"].items():
+            record["arrays"][name] = member = _Member(archive, path, room)
+            room -= len(member.kept)
+            members.append(member)
     check_compatible(saved, expected)
-    for record in records.values():
-        record["arrays"] = {name: member.array() for name, member in record["arrays"].items()}
+    for member in members:
+        member.check()
     return saved

@@ -88,8 +88,8 @@ class ScheduleFreeAdamW(Optimizer):
                 return
             self._refuse_while_swapped("switch between train() and eval()")
             self._plan.check_unchanged()
-            pairs = [(p.weights, self._point(p, train)) for p in self._parameters if p.clock[0]]
-            writes = [functools.partial(np.copyto, *pair) for pair in pairs]
+            begun = [p for p in self._parameters if p.clock[0]]
+            writes = [functools.partial(p.assign, self._point(p, train)) for p in begun]
             mode = self._mode | {"train_mode": train}
             run_to_the_end([*writes, functools.partial(setattr, self, "_mode", mode)])
 

@@ -10,15 +10,18 @@ from typing import Any, ClassVar, Protocol
 import numpy as np
 
 from downslope import _core
+from downslope._engine import storage
 from downslope._engine.atomic import run_to_the_end
-from downslope._engine.checks import integer, number
+from downslope._engine.checks import FLOATS, integer, number
 from downslope._engine.parameter import FIRST_SCALAR, Parameter
 from downslope._engine.rule_parts import Rule
 from downslope._engine.settings import LearningRate
+from downslope._engine.storage import Stored
 from downslope.optimizers._tree import Tree
 from downslope.schedules import Plateau, Warmup
 
-FORMAT = 1
+FORMAT = 2
+_NARROW = storage.BFLOAT16, storage.SIGNED_CODE, storage.UNSIGNED_CODE
 
 
 class _Stateful(Protocol):
@@ -53,8 +56,10 @@ def snapshot(optimizer: _Stateful, *, copy: bool, with_weights: bool = False) ->
             values = parameter.clock[FIRST_SCALAR:].tolist()
             records[key]["scalars"] = dict(zip(names, values, strict=False))
     progress = optimizer._progress()
+    held = {name for parameter in optimizer._parameters for name in parameter.state}
+    is_lean = any(name.endswith(storage.CODES) or name in storage.MASTER_NAMES for name in held)
     return {
-        "format": FORMAT,
+        "format": 2 if is_lean else 1,
         "optimizer": optimizer._rule.name,
         "steps": optimizer._plan.steps,
         "lr": _rate_progress(keywords["lr"]),
@@ -72,7 +77,7 @@ def restore(optimizer: _Stateful, saved: Mapping[str, Any], *, with_weights: boo
         steps = integer("the saved step count", saved["steps"])
         rates = [_rate_restorer(keywords, saved["lr"])]
         set_progress = optimizer._progress_restorer(saved.get("progress"))
-        copies: list[tuple[Any, Any]] = []
+        writes: list[Callable[[], None]] = []
         for key, parameter in zip(optimizer._tree.keys, optimizer._parameters, strict=True):
             record = saved["parameters"][key]
             clock = (
@@ -83,16 +88,33 @@ def restore(optimizer: _Stateful, saved: Mapping[str, Any], *, with_weights: boo
                     for s in parameter.kernel.scalars
                 ),
             )
-            copies.append((parameter.clock[: len(clock)], clock))
-            for name, target in expected["parameters"][key]["arrays"].items():
-                copies.append((target, record["arrays"][name]))
+            writes.append(functools.partial(np.copyto, parameter.clock[: len(clock)], clock))
+            sources = _by_state(record["arrays"])
+            for name, target in _by_state(expected["parameters"][key]["arrays"]).items():
+                writes.append(functools.partial(_copy, target, sources.get(name)))
             if "lr" in (changes := keywords["overrides"].get(key, {})):
                 rates.append(_rate_restorer(changes, record["lr"]))
 
     set_steps = functools.partial(setattr, optimizer._plan, "steps", steps)
-    writes = [functools.partial(np.copyto, target, source) for target, source in copies]
     forget = optimizer._plan.forget_missed_steps
     run_to_the_end([forget, *writes, *rates, set_steps, set_progress, optimizer._apply_rates])
+
+
+def _by_state(arrays: Mapping[str, Any]) -> dict[str, Stored]:
+    """Codes and their scales come together, under the name of the state that they hold."""
+    names = (name.removesuffix(storage.CODES).removesuffix(storage.SCALES) for name in arrays)
+    return {name: Stored.find(arrays, name) or Stored(None) for name in names}
+
+
+def _copy(target: Stored, source: Stored | None) -> None:
+    if source is None:
+        target.values[...] = 0  # Master weights then start from the weights.
+    elif hasattr(source.values, "copy_to"):  # A member of a file.
+        source.values.copy_to(target, source.scales)
+    elif source.values.dtype == target.values.dtype:
+        target.assign(source)
+    else:
+        target.fill(source.slab)
 
 
 @contextlib.contextmanager
@@ -132,18 +154,31 @@ def check_compatible(saved: Mapping[str, Any], expected: Mapping[str, Any]) -> N
                 f"parameter {key!r} was saved with the average {theirs['averaging']}, "
                 f"but this optimizer keeps {ours['averaging']}"
             )
-        if theirs["arrays"].keys() != ours["arrays"].keys():
+        sources, targets = _by_state(theirs["arrays"]), _by_state(ours["arrays"])
+        if (sources.keys() ^ targets.keys()) - storage.MASTER_NAMES:
             raise ValueError(
                 f"parameter {key!r} was saved with the arrays {list(theirs['arrays'])}, but this "
                 f"optimizer keeps {list(ours['arrays'])}; build it with the same options"
             )
-        for name, array in ours["arrays"].items():
-            shape, dtype = theirs["arrays"][name].shape, theirs["arrays"][name].dtype
-            if shape != array.shape or dtype.newbyteorder("=") != array.dtype:
-                raise ValueError(
-                    f"{name} of parameter {key!r} was saved with shape {shape} and dtype {dtype}, "
-                    f"but this optimizer has shape {array.shape} and dtype {array.dtype}"
-                )
+        for name in filter(sources.__contains__, targets):
+            _check_array(name, key, sources[name], targets[name].values)
+
+
+def _check_array(name: str, key: Any, source: Stored, target: Any) -> None:
+    shape, dtype = source.values.shape, source.values.dtype.newbyteorder("=")
+    converts = name not in ("weights", "average", *storage.MASTER_NAMES) and (
+        dtype in _NARROW or (dtype in FLOATS and target.dtype in _NARROW)
+    )
+    if shape != target.shape or not (dtype == target.dtype or converts):
+        raise ValueError(
+            f"{name} of parameter {key!r} was saved with shape {shape} and dtype {dtype}, "
+            f"but this optimizer has shape {target.shape} and dtype {target.dtype}"
+        )
+    needed = (storage.scales_shape(shape), storage.SCALE) if dtype.itemsize == 1 else None
+    scales = source.scales
+    found = None if scales is None else (scales.shape, scales.dtype.newbyteorder("="))
+    if found != needed or (needed and not shape):
+        raise ValueError(f"the scales of {name} of parameter {key!r} are damaged")
 
 
 def _plateau_in(lr: object) -> Plateau | None:

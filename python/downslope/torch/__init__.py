@@ -1,9 +1,11 @@
 """A drop-in replacement for torch.optim, and autograd for `ds.minimize`.
 
 Each class also takes maximize, clip_norm, clip_value, weight_decay, l1, project, average, track,
-state_dtype and on_nonfinite, as `downslope.Optimizer` describes them, and lazy_rows, as its method
-`catch_up` does. A parameter group may set any of them but clip_norm, track and on_nonfinite, which
-here defaults to "propagate". `foreach`, `fused` and `capturable` change nothing on the CPU.
+state_dtype, master_weights, state_dir and on_nonfinite, as `downslope.Optimizer` describes them,
+and lazy_rows, as its method `catch_up` does. A parameter group may set any of them but clip_norm,
+track, state_dir and on_nonfinite, which here defaults to "propagate". `process_group` is the group
+whose ranks each hold a part of the parameters, and so of their norm. `foreach`, `fused` and
+`capturable` change nothing on the CPU.
 
 `LBFGS`, `Optimizer`, `lr_scheduler`, `swa_utils` and `swap_in_optimizer_params_and_state` are
 PyTorch's own objects.

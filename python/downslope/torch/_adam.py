@@ -1,6 +1,6 @@
 """The classes of the Adam family, with PyTorch's signatures."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,7 +11,6 @@ from downslope._engine.rule_parts import Rule, own_arguments
 from downslope._engine.rules import RULES, SPARSE_ADAM
 from downslope.torch import _namesakes
 from downslope.torch._base import Fused
-from downslope.torch._binding import Binding
 
 
 class Adam(Fused, torch.optim.Adam):
@@ -219,13 +218,11 @@ class SparseAdam(Fused, torch.optim.SparseAdam):
         Fused.__init__(self, params, own_arguments(locals()), shared)
         _namesakes.check_parameters(self)
 
-    def _step(self, binding: Binding) -> None:
-        grads = (tensor.param.grad for tensor in binding.tensors())
-        if not all(grad is None or grad.is_sparse for grad in grads):
+    def _check_gradients(self, params: Sequence[Tensor]) -> None:
+        if not all(param.grad is None or param.grad.is_sparse for param in params):
             raise RuntimeError(
                 "SparseAdam does not support dense gradients; use Adam, which takes both"
             )
-        super()._step(binding)
 
     def _export(self, saved: dict[str, Any]) -> None:
         super()._export(saved)

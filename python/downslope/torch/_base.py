@@ -2,7 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, cast
 
@@ -10,11 +11,14 @@ import torch
 
 from downslope._engine import pickling
 from downslope._engine.atomic import fork_safe_lock, run_to_the_end
-from downslope._engine.checks import number
+from downslope._engine.checks import integer, number
 from downslope._engine.plan import StepInfo, step_info
 from downslope._engine.rule_parts import Rule
-from downslope.torch import _namesakes, _saving, _sharding
-from downslope.torch._binding import Binding
+from downslope._engine.state_files import StateFiles
+from downslope._engine.storage import Stored
+from downslope.torch import _backward, _namesakes, _saving, _sharding
+from downslope.torch._backward import BackwardHandle
+from downslope.torch._binding import Binding, Fills, Placement
 from downslope.torch._groups import AVERAGE_STEP, DEFAULTS, BoundGroup
 from downslope.torch._hooks import wrapped_when_needed
 
@@ -28,10 +32,22 @@ class _Internals:
     the wrapper and the optimizer must share one object.
     """
 
-    zero_group: Any = None
+    owner: "weakref.ref[Fused]"  # And not its wrapper.
+    placement: Placement
     binding: Binding | None = None
     swapped: bool = False
     lock: Any = field(default_factory=fork_safe_lock)
+    backward: BackwardHandle | None = None
+    finish: Callable[[], None] | None = None  # Of a step that a backward pass has begun.
+
+    def names_in_use(self) -> set[str]:
+        """Of the features that no parameter group shows."""
+        features = {"state_dir": self.placement.files, "step_in_backward": self.backward}
+        return {name for name, feature in features.items() if feature is not None}
+
+
+def _files_in(directory: Any) -> StateFiles | None:
+    return None if directory is None else StateFiles(directory)
 
 
 class Fused(torch.optim.Optimizer):
@@ -42,9 +58,11 @@ class Fused(torch.optim.Optimizer):
     _more_keywords: ClassVar[tuple[str, ...]] = ()  # Settings of the rule that PyTorch's lacks.
 
     def __init__(self, params: Any, own: dict[str, Any], shared: dict[str, Any]) -> None:
+        directory, group = shared.pop("state_dir", None), shared.pop("process_group", None)
         for keyword in shared.keys() - DEFAULTS.keys() - {*self._more_keywords}:
             raise TypeError(f"{type(self).__name__} has no keyword {keyword!r}")
-        self._internals = _Internals(_sharding.enclosing_zero_group())
+        groups = _sharding.check_process_group(group), _sharding.enclosing_zero_group()
+        self._internals = _Internals(weakref.ref(self), Placement(*groups, _files_in(directory)))
         if namesake := _namesakes.namesake_of(type(self)):
             _namesakes.check_arguments(namesake, own)
         number("lr", own["lr"].item() if torch.is_tensor(own["lr"]) else own["lr"], at_least=0)
@@ -59,8 +77,13 @@ class Fused(torch.optim.Optimizer):
         super().add_param_group(param_group)
         try:
             BoundGroup(param_group, self._choose_rule)
-            if reason := _namesakes.obstacle(self, now=False):
+            if param_group.get("state_dir") and self._internals.placement.files is None:
+                raise ValueError("state_dir is for the whole optimizer, and not for one group")
+            if reason := _namesakes.obstacle(self, param_group):
                 _namesakes.check_can_defer(self, reason)
+            if backward := self._internals.backward:
+                _backward.check_groups([param_group])
+                backward._attach(param_group["params"])
         except (TypeError, ValueError):
             self.param_groups.pop()
             raise
@@ -77,16 +100,94 @@ class Fused(torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
         with internals.lock:
-            if (binding := self._binding_unless_deferred()) is None:
+            if internals.backward is not None:
+                internals.backward._start_counting()
+            if internals.finish is not None:
+                self._finish_begun_step()
+            elif (binding := self._binding_unless_deferred()) is None:
                 _namesakes.step(self)
             else:
-                self._step(binding)
+                self._check_gradients(binding.params)
+                self._begin(binding)()
         return loss
 
-    def _step(self, binding: Binding) -> None:
+    def _begin(self, binding: Binding) -> Callable[[], None]:
+        """Set this step's rates. Returns the function that steps what is left, and finishes."""
         steps = self._steps() if binding.averages else 0
         binding.begin_step(steps)
-        binding.step(steps)
+        return functools.partial(binding.step, steps)
+
+    def _check_gradients(self, params: Sequence[torch.Tensor]) -> None:
+        """For a rule that takes only some gradients."""
+
+    def step_in_backward(self, accumulate: int = 1) -> BackwardHandle:
+        """Step each parameter as soon as its gradient is complete, and free that gradient.
+
+        Keep calling `step()`, which finishes the step. The weights get the bits that they would
+        without this. Nothing may read or change gradients or rates between `backward` and `step`.
+        Returns a handle whose `remove()` undoes it.
+
+        accumulate: The number of backward passes that your loop runs for each `step()`.
+
+        >>> w = torch.ones(1, requires_grad=True)
+        >>> opt = dt.SGD([w], lr=0.25)
+        >>> handle = opt.step_in_backward()
+        >>> w.sum().backward()
+        >>> w.item(), w.grad
+        (0.75, None)
+        >>> opt.step()
+        """
+        internals, accumulate = self._internals, integer("accumulate", accumulate, at_least=1)
+        with internals.lock:
+            _backward.check_groups(self.param_groups)
+            for group in self.param_groups:
+                if reason := _namesakes.obstacle(self, group):
+                    raise type(reason)(f"{reason}, so step_in_backward cannot step it")
+            if internals.backward is not None:
+                internals.backward.remove()
+            internals.backward = handle = BackwardHandle(internals.owner(), accumulate)
+            handle._attach(param for group in self.param_groups for param in group["params"])
+        return handle
+
+    def _on_gradient(self, param: torch.Tensor) -> None:
+        internals = self._internals
+        with internals.lock, torch.no_grad():
+            if internals.backward is None or not internals.backward._is_complete(param):
+                return
+            self._refuse_while_swapped("step in a backward pass")
+            if internals.finish is None:
+                _backward.check_groups(self.param_groups)
+                _backward.check_framework(internals.backward.accumulate)
+                internals.finish = self._begin(cast(Binding, self._binding_unless_deferred()))
+            binding = cast(Binding, internals.binding)
+            if (index := binding.index_of.get(id(param))) is None:
+                return
+            if binding.plan.has_updated(index):
+                raise RuntimeError(
+                    "a parameter got another gradient after step_in_backward had stepped it. Call "
+                    "step() after each backward pass, or give accumulate the number of passes. "
+                    "Shared weights under activation checkpointing need use_reentrant=False"
+                )
+            self._check_gradients([param])
+            binding.update_one(index, self.state)
+
+    def _finish_begun_step(self) -> None:
+        internals = self._internals
+        binding, finish = cast(Binding, internals.binding), internals.finish
+        assert finish is not None
+        retuned = any(bound.rate != bound.begun_at for bound in binding.groups)
+        self._check_gradients(binding.params)
+        binding.update(self.state)
+        try:
+            finish()
+        finally:
+            if not binding.plan.is_begun:
+                internals.finish = None
+        if retuned:
+            raise RuntimeError(
+                "lr was changed after the backward pass, so step_in_backward took this step at the "
+                "earlier rate; set the rate before the backward pass, or after step()"
+            )
 
     def _binding_unless_deferred(self) -> Binding | None:
         """None if the step falls to PyTorch's own implementation."""
@@ -104,15 +205,14 @@ class Fused(torch.optim.Optimizer):
         _namesakes.check_can_defer(self, cast(Exception, _namesakes.obstacle(self)))
         return None
 
-    def _current_binding(self, *, copy_state: bool = False) -> Binding:
+    def _current_binding(self) -> Binding:
         internals = self._internals
         binding, internals.binding = internals.binding, None  # In case what follows fails half-way.
         try:
             if binding is None or not binding.follows(self.param_groups):
-                binding = Binding(
-                    self.param_groups, self._choose_rule, internals.zero_group, binding
-                )
-            binding.update(self.state, copy_state=copy_state)
+                placement = internals.placement
+                binding = Binding(self.param_groups, self._choose_rule, placement, binding)
+            binding.update(self.state)
         except BaseException:
             if binding is not None:
                 binding.plan.catch_up_all()
@@ -143,12 +243,13 @@ class Fused(torch.optim.Optimizer):
     def _share_memory(self) -> None:
         with self._internals.lock:
             self.catch_up()
+            self._internals.finish = None
             params = [param for group in self.param_groups for param in group["params"]]
             trained = [index for index, param in enumerate(params) if param.requires_grad]
             binding, self._internals.binding = self._current_binding(), None
             binding.bind(trained, self.state, all_=True)
             for tensor in binding.tensors():
-                for entry in tensor.entries.values():
+                for entry in tensor.state.entries.values():
                     entry.share_memory_()
 
     def _steps(self) -> int:
@@ -220,9 +321,13 @@ class Fused(torch.optim.Optimizer):
         _saving.export(saved)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Copy in this class's state, or its namesake's in torch.optim, after checking it."""
+        """Copy in this class's state, or its namesake's in torch.optim, after checking it.
+
+        The state is converted to this optimizer's `state_dtype` and `master_weights`, if it was
+        given any. The old state is let go before the new one takes memory.
+        """
         internals = self._internals
-        before = self.state, self.param_groups, internals.binding
+        before: list[Any] = [self.state, self.param_groups, internals.binding]
         given: dict[Any, Any] = {}
 
         def withhold_state(_: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
@@ -233,22 +338,9 @@ class Fused(torch.optim.Optimizer):
             return {**saved, "state": others}
 
         def finish(_: torch.optim.Optimizer) -> None:
-            for old, new in zip(before[1], self.param_groups, strict=True):
-                if not all(name in new for name in self._marks):
-                    raise ValueError(f"the state was not saved by a {type(self).__name__}")
-                _saving.complete_group(old, new, self.defaults)
-            params = (param for group in self.param_groups for param in group["params"])
-            self.state.update({p: dict(given[k]) for k, p in enumerate(params) if given[k]})
-            self._check_saved_state()
-            internals.binding = None
-            if _namesakes.obstacle(self):
-                _saving.move_to_parameters(self)
-                return
-            for group in self.param_groups:
-                if AVERAGE_STEP in group:  # A partial load leaves the count of a new optimizer.
-                    least = self._most_steps_of_a_parameter()
-                    group[AVERAGE_STEP] = max(group[AVERAGE_STEP], least)
-            self._current_binding(copy_state=True)
+            fills = self._prepare_loaded(before[1], given, _saving.addresses_in(before[0]))
+            forget = functools.partial(setattr, internals, "finish", None)
+            run_to_the_end([before.clear, forget, *fills])
 
         with (
             internals.lock,
@@ -258,8 +350,33 @@ class Fused(torch.optim.Optimizer):
             try:
                 super().load_state_dict(state_dict)
             except BaseException:
-                self.state, self.param_groups, internals.binding = before
+                if before:
+                    self.state, self.param_groups, internals.binding = before
                 raise
+
+    def _prepare_loaded(
+        self, old_groups: list[dict[str, Any]], given: dict[int, Any], own_memory: set[int]
+    ) -> Fills:
+        """torch.distributed.checkpoint loads into our own tensors, which then need no copy."""
+        internals = self._internals
+        for old, new in zip(old_groups, self.param_groups, strict=True):
+            if not all(name in new for name in self._marks):
+                raise ValueError(f"the state was not saved by a {type(self).__name__}")
+            _saving.complete_group(old, new, self.defaults)
+        params = [param for group in self.param_groups for param in group["params"]]
+        self.state.update({p: dict(given[k]) for k, p in enumerate(params) if given[k]})
+        self._check_saved_state()
+        internals.binding = None
+        if _namesakes.obstacle(self):
+            _saving.move_to_parameters(self)
+            return []
+        for group in self.param_groups:
+            if AVERAGE_STEP in group:  # A partial load leaves the count of a new optimizer.
+                group[AVERAGE_STEP] = max(group[AVERAGE_STEP], self._most_steps_of_a_parameter())
+        if internals.placement.files is not None:
+            internals.placement.files.start_afresh()
+        internals.binding = Binding(self.param_groups, self._choose_rule, internals.placement)
+        return internals.binding.prepare(range(len(params)), self.state, own_memory=own_memory)
 
     def _check_saved_state(self) -> None:
         for group in self.param_groups:
@@ -268,16 +385,22 @@ class Fused(torch.optim.Optimizer):
                 own = kernel.for_shape(param.shape)
                 needed = {state.name for state in (*own.states, *own.scalars)} - {"momentum_buffer"}
                 entries = self.state.get(param, {})
-                has_ours = not entries.keys().isdisjoint({"step", *needed})
-                if has_ours and (missing := needed - entries.keys()):
+                found = {name for name in ("step", *needed) if Stored.find(entries, name)}
+                if found and (missing := needed - found):
                     raise ValueError(f"the saved state lacks {', '.join(sorted(missing))}")
 
     def __getstate__(self) -> dict[str, Any]:
+        process_group, _, files = self._internals.placement
+        if process_group is not None:
+            raise TypeError("an optimizer with a process_group cannot be pickled; use state_dict")
         self.catch_up()
-        return pickling.wrap(super().__getstate__())
+        directory = {} if files is None else {"state_dir": str(files.directory)}
+        return pickling.wrap(super().__getstate__() | directory)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """For pickles, and for `load_state_dict`. Both hold PyTorch's own attributes."""
-        torch.optim.Optimizer.__setstate__(self, pickling.unwrap(state)[1])
+        attributes = pickling.unwrap(state)[1]
+        directory = attributes.pop("state_dir", None)
+        torch.optim.Optimizer.__setstate__(self, attributes)
         if not hasattr(self, "_internals"):
-            self._internals = _Internals()
+            self._internals = _Internals(weakref.ref(self), Placement(files=_files_in(directory)))

@@ -2,21 +2,33 @@
 
 import functools
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import torch
 
 from downslope import _core
+from downslope._engine import storage
 from downslope._engine.atomic import run_to_the_end
+from downslope._engine.checks import Array
 from downslope._engine.gradients import row_indices
 from downslope._engine.parameter import allocate_state
 from downslope._engine.settings import whole_step_options
+from downslope._engine.state_files import StateFiles, address_of
 from downslope.torch import _sharding
 from downslope.torch._groups import AVERAGE_STEP, WHOLE_STEP, BoundGroup, ChooseRule
 from downslope.torch._tensors import BoundTensor
 
 State = dict[Any, Any]
+Fills = list[Callable[[], None]]
+
+
+class Placement(NamedTuple):
+    """Where an optimizer's norms are reduced, and where its state lives."""
+
+    process_group: Any = None
+    zero_group: Any = None
+    files: StateFiles | None = None
 
 
 class Binding:
@@ -29,7 +41,7 @@ class Binding:
         self,
         param_groups: list[dict[str, Any]],
         choose_rule: ChooseRule,
-        zero_group: Any,
+        placement: Placement,
         earlier: "Binding | None" = None,
     ) -> None:
         """What `earlier` has bound carries over, if the parameter and its settings are the same."""
@@ -43,23 +55,29 @@ class Binding:
             for group in param_groups
         ]
         self._sizes = [len(group["params"]) for group in param_groups]
-        self._params = [param for group in param_groups for param in group["params"]]
+        self.params = [param for group in param_groups for param in group["params"]]
         self._places = [
             (bound, k) for bound in self.groups for k in range(len(bound.group["params"]))
         ]
-        self._tensors: list[BoundTensor | None] = [None] * len(self._params)
-        self._slots: list[_core.Slot | None] = [None] * len(self._params)
+        self._tensors: list[BoundTensor | None] = [None] * len(self.params)
+        self._slots: list[_core.Slot | None] = [None] * len(self.params)
         self._staged: dict[int, BoundTensor] = {}
         self._eager: set[int] = set()
         self.averages = [bound.group for bound in self.groups if bound.settings.average]
         self.differentiable = any(group.get("differentiable") for group in param_groups)
-        self._names = {name for bound in self.groups for name in bound.settings.kernel.names}
-        self._names |= {"step", "average"} if self.averages else {"step"}
-        self._watch = _core.Watch(self._params, tuple(self._names))
-        self.plan: _core.Plan = self._make_plan(zero_group)
-        self._earlier = earlier
+        own = {name for bound in self.groups for name in bound.settings.kernel.names}
+        self._arrays = {*itertools.chain(*map(storage.names_of, own)), *storage.MASTER_NAMES}
+        self._names = self._arrays | ({"step", "average"} if self.averages else {"step"})
+        self._watch = _core.Watch(self.params, tuple(self._names))
+        self._placement, self._earlier = placement, earlier
+        self.plan: _core.Plan = self._make_plan()
 
-    def _make_plan(self, zero_group: Any) -> _core.Plan:
+    @functools.cached_property
+    def index_of(self) -> dict[int, int]:
+        """By the `id` of a parameter."""
+        return {id(param): index for index, param in enumerate(self.params)}
+
+    def _make_plan(self) -> _core.Plan:
         whole = self.groups[0].keywords
         for name in WHOLE_STEP:
             if any(bound.keywords[name] != whole[name] for bound in self.groups):
@@ -68,9 +86,11 @@ class Binding:
                 )
         mode, limit, track = whole_step_options(whole)
         needs_norm = track or limit < float("inf") or mode.name == "SKIP"
-        reduce = _sharding.norm_reducer(self._params, zero_group) if needs_norm else None
+        _sharding.check_offloading(needs_norm, (bound.settings for bound in self.groups))
+        given, zero_group, _ = self._placement
+        reduce = _sharding.norm_reducer(self.params, given, zero_group) if needs_norm else None
         read = functools.partial(_read, self._tensors)
-        plan = _core.Plan(len(self._params), read, mode, limit, track, reduce)
+        plan = _core.Plan(len(self.params), read, mode, limit, track, reduce)
         plan.borrows_openmp = True
         return plan
 
@@ -83,7 +103,7 @@ class Binding:
                 return False
         return True
 
-    def update(self, state: State, *, copy_state: bool = False) -> None:
+    def update(self, state: State) -> None:
         """Bind what has changed. If this raises, the binding must be dropped."""
         if self.differentiable:
             return
@@ -95,7 +115,9 @@ class Binding:
         moved, changed = changes
         self._follow_moves(moved, state)
         if changed:
-            self.bind(changed, state, copy_state=copy_state)
+            for bound in self.groups if not self.plan.is_begun else ():
+                bound.settings.group.lr = bound.rate  # Some state starts from it.
+            self.bind(changed, state)
 
     def _follow_moves(self, moved: list[int], state: State) -> None:
         for index in moved:
@@ -108,40 +130,63 @@ class Binding:
         for index, (tensor, (bound, _)) in enumerate(
             zip(earlier._tensors, self._places, strict=False)
         ):
-            same = tensor and tensor.param is self._params[index] and index not in stale
+            same = tensor and tensor.param is self.params[index] and index not in stale
             if tensor and same and tensor.parameter.settings is bound.settings:
                 self._set(index, tensor, earlier._slots[index])
                 self._watch.record(index, state.get(tensor.param), True)
 
-    @torch.no_grad()
-    def bind(
-        self, indices: Iterable[int], state: State, *, copy_state: bool = False, all_: bool = False
-    ) -> None:
+    def bind(self, indices: Iterable[int], state: State, *, all_: bool = False) -> None:
         """Bind these parameters afresh: those that have a gradient or state, unless `all_`."""
-        indices, fresh = list(indices), []
+        run_to_the_end(self.prepare(indices, state, all_=all_))
+
+    @torch.no_grad()
+    def prepare(
+        self,
+        indices: Iterable[int],
+        state: State,
+        *,
+        all_: bool = False,
+        own_memory: Container[int] | None = None,
+    ) -> Fills:
+        """Do all of `bind` that can fail. Returns the rest, which first touches the new memory.
+
+        State is used in place if it can be, and if its address is in `own_memory`, where given.
+        """
+        indices, fresh, files = list(indices), [], self._placement.files
+
+        def may_adopt(array: Array) -> bool:
+            if own_memory is not None and address_of(array) not in own_memory:
+                return False
+            return files is None or files.holds(array)
+
         for index in indices:
-            param, (bound, k) = self._params[index], self._places[index]
-            entries = state.get(param) or {}
+            param, (bound, k) = self.params[index], self._places[index]
+            entries = dict(state.get(param) or {})
             self.plan.catch_up(index, None)
             self._set(index, None, None)
-            bound.begin_step(0)  # Some state starts from the rate.
             if all_ or param.grad is not None or self._has_state(entries):
                 key = bound.group["param_names"][k] if "param_names" in bound.group else index
                 tensor = BoundTensor(f"parameter {key!r}", param, bound.settings, bound.lazy_rows)
-                tensor.adopt_state(entries, copy=copy_state)
+                tensor.state.adopt(entries, may_adopt)
                 fresh.append((index, tensor, entries))
-        allocate_state([tensor.parameter for _, tensor, _ in fresh])
+        allocate_state([tensor.parameter for _, tensor, _ in fresh], files)
+        fills = []
         for index, tensor, entries in fresh:
-            tensor.fill_state(entries)
-            self._set(index, tensor, tensor.slot(index, entries, copy=copy_state))
+            fills += tensor.state.complete(entries)
+            self._set(index, tensor, tensor.slot(index, entries, copy=own_memory is not None))
         self.plan.check_disjoint()
 
-        for _, tensor, _ in fresh:  # Nothing of the caller's has changed until here.
-            if tensor.entries:
-                state[tensor.param].update(tensor.entries)
-        for index in indices:
-            entries = state.get(self._params[index])
-            self._watch.record(index, entries, self._tensors[index] is not None)
+        def publish() -> None:  # Nothing of the caller's has changed until here.
+            for _, tensor, entries in fresh:
+                for name in (self._arrays & entries.keys()) - tensor.state.entries.keys():
+                    state[tensor.param].pop(name, None)  # It is now held in another format.
+                if tensor.state.entries:
+                    state[tensor.param].update(tensor.state.entries)
+            for index in indices:
+                found = state.get(self.params[index])
+                self._watch.record(index, found, self._tensors[index] is not None)
+
+        return [*fills, publish]
 
     def _has_state(self, entries: Mapping[str, Any]) -> bool:
         return any(entries.get(name) is not None for name in self._names)
@@ -163,8 +208,8 @@ class Binding:
         if not any(bound.lazy_rows for bound in self.groups):
             return
         if param is None:
-            indices = list(range(len(self._params)))
-        elif not (indices := [k for k, own in enumerate(self._params) if own is param]):
+            indices = list(range(len(self.params)))
+        elif not (indices := [k for k, own in enumerate(self.params) if own is param]):
             raise ValueError("param is not a parameter of this optimizer")
         self._follow_moves((self._watch.changes(state) or ([], []))[0], state)
         for index in indices:
@@ -177,10 +222,25 @@ class Binding:
         for bound in self.groups:
             bound.begin_step(steps)
 
+    def update_one(self, index: int, state: State) -> None:
+        """Step one parameter, after `begin_step` and ahead of `step`."""
+        param = self.params[index]
+        if not self._watch.is_unchanged(index, state.get(param)):
+            self.bind([index], state)
+        staged = [self._staged[index]] if index in self._staged else []
+        _stage(staged)
+        try:
+            self.plan.update(index, param.grad)
+        finally:
+            if self.plan.has_updated(index):
+                param.grad = None
+                _write_back(staged, [param])
+
     def step(self, steps: int) -> None:
+        """Step the parameters that have a gradient, and finish."""
         plan, (gradients, stepping) = self.plan, self._watch.gradients()
-        for tensor in self._staged.values():
-            tensor.staging.copy_(tensor.own)
+        if self._staged:
+            _stage(self._staged.values())
         plan.steps = steps
         try:
             plan.step(gradients)
@@ -191,13 +251,21 @@ class Binding:
     def _finish_step(self, stepped: list[torch.Tensor]) -> None:
         for index in self._eager:
             self.plan.catch_up(index, None)
-        if self._staged:
-            staged = self._staged.values()
-            run_to_the_end([functools.partial(t.own.copy_, t.staging) for t in staged])
-        # So that backward through a graph that saved the old weights fails, as it must.
-        torch.autograd.graph.increment_version(stepped)
+        _write_back(self._staged.values(), stepped)
         for group in self.averages:
             group[AVERAGE_STEP] = self.plan.steps
+
+
+def _stage(staged: Iterable[BoundTensor]) -> None:
+    for tensor in staged:
+        tensor.staging.copy_(tensor.own)
+
+
+def _write_back(staged: Collection[BoundTensor], stepped: list[torch.Tensor]) -> None:
+    if staged:
+        run_to_the_end([functools.partial(t.own.copy_, t.staging) for t in staged])
+    # So that backward through a graph that saved the old weights fails, as it must.
+    torch.autograd.graph.increment_version(stepped)
 
 
 def _read(tensors: list[BoundTensor | None], index: int, gradient: torch.Tensor) -> Any:

@@ -9,20 +9,22 @@ from downslope._engine.checks import flag
 from downslope._engine.rule_parts import Number, Rule
 from downslope._engine.settings import PER_ARRAY_DEFAULTS, WHOLE_STEP_DEFAULTS, Settings
 
+WHOLE_STEP = ("clip_norm", "track", "on_nonfinite")
 DEFAULTS: Mapping[str, Any] = {
     **PER_ARRAY_DEFAULTS,
-    **{name: value for name, value in WHOLE_STEP_DEFAULTS.items() if name != "overrides"},
+    **{name: WHOLE_STEP_DEFAULTS[name] for name in WHOLE_STEP},
     "on_nonfinite": "propagate",
     "lazy_rows": False,
 }
 # With these at their defaults, a group is one that PyTorch's own implementation can step.
 _OURS = {**DEFAULTS, "eps_inside_sqrt": False, "rowwise": False}
-WHOLE_STEP = ("clip_norm", "track", "on_nonfinite")
+# They say how an optimizer holds its state, so loading converts the state and keeps these.
+STORAGE = ("state_dtype", "master_weights")
 # In a group that averages, the optimizer's steps so far. Wrappers such as ZeRO save the groups and
 # the parameters' state and nothing else, and no parameter need have taken every step.
 AVERAGE_STEP = "average_step"
 
-_STRUCTURAL = ("project", "average", "state_dtype", "lazy_rows", *WHOLE_STEP)
+_STRUCTURAL = ("project", "average", "lazy_rows", *STORAGE, *WHOLE_STEP)
 _RATE = Number(0.0)
 
 ChooseRule: TypeAlias = Callable[[Mapping[str, Any]], Rule]
@@ -39,7 +41,7 @@ class BoundGroup:
         self.lazy_rows = flag("lazy_rows", self.keywords["lazy_rows"])
         rule = choose_rule(self.keywords)
         self.settings = Settings(rule, self.keywords, strict)
-        self.settings.group.lr = _RATE.read("lr", group["lr"], strict=False)
+        self.settings.group.lr = self.begun_at = self.rate
         self._names = (*DEFAULTS, *rule.settings, "differentiable", "decoupled_weight_decay")
         self._seen: list[Any] | None = None
 
@@ -59,9 +61,14 @@ class BoundGroup:
             self._seen = values if all(map(_is_immutable, values)) else None
         return True
 
-    def begin_step(self, steps: int) -> None:
+    @property
+    def rate(self) -> float:
         lr = self.group["lr"]
-        self.settings.begin_step(steps, lr if type(lr) is float else _RATE.read("lr", lr, False))
+        return lr if type(lr) is float else _RATE.read("lr", lr, strict=False)
+
+    def begin_step(self, steps: int) -> None:
+        self.begun_at = self.rate
+        self.settings.begin_step(steps, self.begun_at)
 
 
 def our_keywords_in(group: Mapping[str, Any], pytorch_has: Container[str]) -> list[str]:

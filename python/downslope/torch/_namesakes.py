@@ -3,16 +3,17 @@
 import functools
 import inspect
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from downslope._engine.rule_parts import Number, Numbers
+from downslope.torch._arrays import check_tensor
 from downslope.torch._groups import our_keywords_in
-from downslope.torch._tensors import check_tensor
 
 # They choose among PyTorch's implementations, so what one of those lacks is no error here.
 _IMPLEMENTATION = ("foreach", "fused", "capturable")
+_REAL_ONLY = torch.optim.Adafactor, torch.optim.Muon
 
 
 def namesake_of(kind: type) -> Any:
@@ -45,23 +46,27 @@ def check_parameters(optimizer: torch.optim.Optimizer) -> None:
 
 def keywords_beyond(optimizer: torch.optim.Optimizer) -> list[str]:
     theirs = _arguments_of(namesake_of(type(optimizer)))
-    return sorted(
-        {name for group in optimizer.param_groups for name in our_keywords_in(group, theirs)}
-    )
+    names = {name for group in optimizer.param_groups for name in our_keywords_in(group, theirs)}
+    return sorted(names | cast(Any, optimizer)._internals.names_in_use())
 
 
-def obstacle(optimizer: torch.optim.Optimizer, *, now: bool = True) -> Exception | None:
-    """Why the kernels cannot step: now, or else once the newest group has gradients."""
-    first = 0 if now else len(optimizer.param_groups) - 1
-    for g, group in enumerate(optimizer.param_groups[first:], first):
+def obstacle(optimizer: torch.optim.Optimizer, only: Any = None) -> Exception | None:
+    """Why the kernels cannot step: now, or else once the group `only` has gradients."""
+    now = only is None
+    for g, group in enumerate(optimizer.param_groups):
+        if not now and group is not only:
+            continue
         if group.get("differentiable"):
             return ValueError("with differentiable=True the step must run inside autograd")
         for index, param in enumerate(group["params"]):
             # A model may be built on the meta device, and get its memory later.
             waits = param.is_meta or not param.requires_grad
             counts = (param.grad is not None or optimizer.state.get(param)) if now else not waits
-            if counts and (error := obstacle_in(param, f"parameter {index} of group {g}")):
+            name = f"parameter {index} of group {g}"
+            if counts and (error := obstacle_in(param, name)):
                 return error
+            if counts and param.is_complex() and isinstance(optimizer, _REAL_ONLY):
+                return TypeError(f"{name} is complex, but this rule takes only real tensors")
     return None
 
 

@@ -119,6 +119,7 @@ class Adagrad(Fused, torch.optim.Adagrad):
                 if param.requires_grad and not param.is_meta and not _namesakes.obstacle_in(param):
                     first = group["initial_accumulator_value"]
                     dtype = torch.promote_types(param.dtype, torch.float32)
+                    first = complex(first, first) if param.is_complex() else first
                     total = torch.full_like(param, first, dtype=dtype)
                     self.state[param].update(step=torch.zeros((), dtype=torch.float64), sum=total)
 

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 
 from downslope import averaging, sets
-from downslope.torch._groups import AVERAGE_STEP, DEFAULTS
+from downslope.torch._groups import AVERAGE_STEP, DEFAULTS, STORAGE
+from downslope.torch._sharding import local
 
 _OBJECTS = ("project", "average")
 _EXACT_IN_FLOAT32 = 2**24
@@ -44,12 +45,13 @@ def _dtype_of_count(steps: float) -> torch.dtype:
 def complete_group(
     old: Mapping[str, Any], new: dict[str, Any], defaults: Mapping[str, Any]
 ) -> None:
-    """Give a loaded group what the saved one left out."""
+    """Give a loaded group what the saved one left out, and the storage that we were asked for."""
     for name in (*_OBJECTS, AVERAGE_STEP):
         if isinstance(new.get(name), dict):
             del new[name]
     for name in old.keys() & (DEFAULTS.keys() | defaults.keys()):
         new.setdefault(name, old[name])
+    new.update({name: old[name] for name in STORAGE if name in old})
     if new.get("average") is not None:
         new.setdefault(AVERAGE_STEP, 0)
 
@@ -58,6 +60,15 @@ def entries_of(optimizer: torch.optim.Optimizer) -> Iterator[dict[str, Any]]:
     """The state of each parameter that has some. Other keys of `state` are other people's."""
     params = (param for group in optimizer.param_groups for param in group["params"])
     return filter(None, map(optimizer.state.get, params))
+
+
+def addresses_in(state: Mapping[Any, Any]) -> set[int]:
+    """Of the tensors in an optimizer's state."""
+    values = (
+        v for entries in state.values() if isinstance(entries, dict) for v in entries.values()
+    )
+    tensors = (local(value) for value in values if isinstance(value, torch.Tensor))
+    return {tensor.data_ptr() for tensor in tensors if tensor.layout == torch.strided}
 
 
 def move_to_parameters(optimizer: torch.optim.Optimizer) -> None:

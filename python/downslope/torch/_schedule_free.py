@@ -1,7 +1,7 @@
 """Schedule-free AdamW, whose parameters hold one point for training and another for evaluation."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import Tensor
@@ -14,6 +14,7 @@ from downslope._engine.rules import RULES
 from downslope.torch import _sharding
 from downslope.torch._base import Fused
 from downslope.torch._binding import Binding
+from downslope.torch._state import assign, with_master
 
 
 class ScheduleFreeAdamW(Fused):
@@ -57,17 +58,21 @@ class ScheduleFreeAdamW(Fused):
         super().add_param_group(param_group)
         param_group["train_mode"] = training
 
-    def _step(self, binding: Binding) -> None:
+    def _begin(self, binding: Binding) -> Callable[[], None]:
         if not all(group["train_mode"] for group in self.param_groups):
             raise schedule_free.refuse_step()
         binding.begin_step(0)
         progress = [schedule_free.begin_step(b.settings, b.group) for b in binding.groups]
-        try:
-            binding.step(0)
-        finally:
-            if binding.plan.steps:
-                for group, now in zip(self.param_groups, progress, strict=True):
-                    group.update(now)
+
+        def finish() -> None:
+            try:
+                binding.step(0)
+            finally:
+                if binding.plan.steps:
+                    for bound, now in zip(binding.groups, progress, strict=True):
+                        bound.group.update(now)
+
+        return finish
 
     def train(self) -> None:
         """Put the point at which gradients are taken into the parameters."""
@@ -90,14 +95,14 @@ class ScheduleFreeAdamW(Fused):
                 ):
                     yield param, param
                 else:
-                    yield param, param.detach().to(entries["z"].dtype).lerp(entries["z"], share)
+                    yield param, with_master(param, entries).lerp(entries["z"], share)
 
     def _switch(self, train: bool) -> None:
         with self._internals.lock:
             pairs = [(param, point) for param, point in self._points(train) if point is not param]
             if pairs:
                 self._refuse_while_swapped("switch between train() and eval()")
-            writes = [functools.partial(param.detach().copy_, point) for param, point in pairs]
+            writes = [functools.partial(assign, p, self.state[p], point) for p, point in pairs]
             modes = [
                 functools.partial(group.update, train_mode=train) for group in self.param_groups
             ]

@@ -1,14 +1,18 @@
 """Parameters of which this process holds only a part."""
 
-import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 
 from downslope._engine.sets import built_in
+from downslope._engine.settings import Settings
+from downslope.torch._callers import callers_in
 
 Reduce = Callable[[list[float]], list[float]]
+
+_DEEPSPEED = [f"deepspeed.runtime.{name}" for name in ("zero", "bf16_optimizer", "fp16.fused")]
+_FLATTENED = None, ()  # How the first FSDP splits a parameter, which does not say among whom.
 
 
 def is_dtensor(tensor: torch.Tensor) -> bool:
@@ -22,6 +26,12 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
 
 def is_split_like(tensor: Any, param: Any) -> bool:
     return not is_dtensor(tensor) or tensor.placements == getattr(param, "placements", None)
+
+
+def is_other_part(tensor: Any, param: Any) -> bool:
+    """Whether a state is whole where its parameter is split over ranks, or the reverse."""
+    split = tensor if is_dtensor(tensor) else param
+    return is_dtensor(tensor) != is_dtensor(param) and _split_over(split) is not None
 
 
 def local_like(tensor: Any, param: Any) -> torch.Tensor:
@@ -42,19 +52,36 @@ def whole_like(part: torch.Tensor, param: Any, shape: tuple[int, ...]) -> torch.
     return DTensor.from_local(part, param.device_mesh, param.placements, **layout)
 
 
+def check_process_group(group: Any) -> Any:
+    if group is not None and not isinstance(group, torch.distributed.ProcessGroup):
+        raise TypeError(f"process_group must be a torch.distributed.ProcessGroup, not {group!r}")
+    return group
+
+
 def enclosing_zero_group() -> Any:
     """The process group of the ZeroRedundancyOptimizer that is building this optimizer, if any.
 
-    It hands each rank's optimizer some of the parameters and says nothing of the others, so only
-    the call stack can tell.
+    It hands each rank's optimizer some of the parameters, and says nothing of the others.
     """
-    module = sys.modules.get("torch.distributed.optim.zero_redundancy_optimizer")
-    frame: Any = sys._getframe(1)  # Not this frame, which would then hold itself and its callers.
-    while module and frame:
-        if frame.f_globals is vars(module) and "self" in frame.f_locals:
-            return frame.f_locals["self"].process_group
-        frame = frame.f_back
-    return None
+    builders = callers_in("torch.distributed.optim.zero_redundancy_optimizer")
+    return next((zero.process_group for _, zero in builders), None)
+
+
+def check_offloading(needs_norm: bool, all_settings: Iterable[Settings]) -> None:
+    """These wrappers step a part of the model at a time, and DeepSpeed flattens it first."""
+    for module, _ in callers_in(*_DEEPSPEED, "torchao.optim.cpu_offload"):
+        library = module.partition(".")[0]
+        if needs_norm:
+            raise ValueError(
+                f"{library} steps a part of the model at a time, so clip_norm, track and "
+                "on_nonfinite='skip' would see the norm of that part; clip outside the optimizer"
+            )
+        for settings in all_settings if library == "deepspeed" else ():
+            if settings.kernel.reduced_axes(2) or not ignores_layout(settings.project):
+                raise ValueError(
+                    "deepspeed joins the parameters into one vector, on which this rule or set "
+                    "would take another step; use a rule such as AdamW, and no set but a scalar box"
+                )
 
 
 def resharder(params: Sequence[torch.Tensor]) -> Callable[[], None]:
@@ -84,25 +111,43 @@ def resharder(params: Sequence[torch.Tensor]) -> Callable[[], None]:
 def _split_over(param: Any) -> tuple[Any, tuple[int, ...]] | None:
     """The mesh, and those of its axes that split the parameter."""
     if getattr(param, "_fsdp_flattened", False) or getattr(param, "_is_flat_param", False):
-        return None, ()
+        return _FLATTENED
     if not is_dtensor(param):
         return None
     axes = tuple(k for k, placement in enumerate(param.placements) if not placement.is_replicate())
     return (param.device_mesh, axes) if axes else None
 
 
-def norm_reducer(params: Sequence[torch.Tensor], zero_group: Any) -> Reduce | None:
+def splits_only_rows(param: Any) -> bool:
+    """Whether each rank has whole rows, if the parameter is split at all."""
+    if _split_over(param) is None:
+        return True
+    return is_dtensor(param) and param.ndim > 1 and sharded_axes(param) == {0}
+
+
+def _splits(params: Sequence[torch.Tensor]) -> set[Any]:
+    return {_split_over(param) for param in params if param.requires_grad} or {None}
+
+
+def are_split_alike(params: Sequence[torch.Tensor]) -> bool:
+    """Whether their norm can be reduced without a `process_group`."""
+    return len(splits := _splits(params)) == 1 and _FLATTENED not in splits
+
+
+def norm_reducer(params: Sequence[torch.Tensor], given: Any, zero_group: Any) -> Reduce | None:
     """The function that adds up sums of squares over the ranks that share these parameters."""
-    splits = {_split_over(param) for param in params if param.requires_grad} or {None}
-    if len(splits) > 1 or (None, ()) in splits:
+    splits = _splits(params)
+    if len(splits) > 1 or (_FLATTENED in splits and given is None):
         raise ValueError(
             "clip_norm, track and on_nonfinite='skip' need a norm over all parameters, which is "
-            "only reduced when all are DTensors sharded over one mesh, or none is. Call "
+            "only reduced when all are DTensors sharded over one mesh, or none is, or else "
+            "over process_group if all are split alike. Call "
             "torch.nn.utils.clip_grad_norm_, or the sharding wrapper's own, before step instead"
         )
     (split,) = splits
     groups = [] if split is None else [split[0].get_group(axis) for axis in split[1]]
     groups += [] if zero_group is None else [zero_group]
+    groups = groups if given is None else [given]
 
     def reduce(sums: list[float]) -> list[float]:
         total = torch.tensor(sums, dtype=torch.float64)

@@ -12,47 +12,16 @@ from downslope import _core
 from downslope._engine import newton_schulz
 from downslope._engine.checks import Array, packed
 from downslope._engine.gradients import Rows, changes_every_row, convert, obstacle_to_rows
-from downslope._engine.parameter import BFLOAT16, FIRST_SCALAR, Parameter
+from downslope._engine.parameter import FIRST_SCALAR, Parameter
 from downslope._engine.rules import SPARSE_ADAM
 from downslope._engine.settings import Settings
+from downslope._engine.storage import HALVES, Stored
 from downslope.torch import _sharding
+from downslope.torch._arrays import REALS, as_array, as_tensor, check_tensor, is_plain, torch_dtype
 from downslope.torch._sharding import local, local_like
+from downslope.torch._state import StateTensors
 
-_DTYPES = {
-    np.dtype(np.float32): torch.float32,
-    np.dtype(np.float64): torch.float64,
-    BFLOAT16: torch.bfloat16,
-}
 _MANY_STEPS = 1e6  # State that comes without a count of its steps is taken to be this old.
-
-
-def check_tensor(name: str, param: torch.Tensor) -> None:
-    if param.dtype not in _DTYPES.values():
-        raise TypeError(f"{name} has dtype {param.dtype}, but must be float32, float64 or bfloat16")
-    if param.device.type != "cpu":
-        raise ValueError(f"{name} is on {param.device}, but downslope runs on the CPU alone")
-    if param.layout != torch.strided:
-        raise TypeError(f"{name} has layout {param.layout}, but must be dense")
-
-
-def _as_array(tensor: torch.Tensor) -> Array:
-    """A view, unless the tensor is lazily negated or lazily zero."""
-    tensor = tensor.detach()
-    if tensor.is_neg() or tensor._is_zerotensor():
-        tensor = torch.zeros(tensor.shape, dtype=tensor.dtype).add_(tensor)
-    return (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
-
-
-def _is_plain(tensor: object, *dtypes: torch.dtype) -> bool:
-    """Whether it is a tensor whose memory the kernels can write as it is."""
-    return (
-        isinstance(tensor, torch.Tensor)
-        and tensor.dtype in dtypes
-        and tensor.is_cpu
-        and tensor.layout == torch.strided
-        and not (tensor.is_neg() or tensor._is_zerotensor())
-        and tensor.data_ptr() % tensor.itemsize == 0
-    )
 
 
 @functools.cache
@@ -76,7 +45,7 @@ class BoundTensor:
     A tensor that no order makes contiguous, or whose set would notice the order, is `staged`: it
     is copied in before each step and back afterwards.
 
-    Building one changes nothing of the caller's. `entries` is what its state is then to hold.
+    Building one changes nothing of the caller's.
     """
 
     def __init__(self, name: str, param: torch.Tensor, settings: Settings, lazy_rows: bool) -> None:
@@ -87,7 +56,7 @@ class BoundTensor:
             name, param, settings.rule.name, kernel.reduced_axes(param.ndim)
         )
         self.param, self.own = param, local(param).detach()
-        array, self._axes = _as_array(self.own), None
+        array, self._axes = as_array(self.own), None
         if any(step == 0 and n > 1 for step, n in zip(self.own.stride(), array.shape, strict=True)):
             raise ValueError(f"{name} is an expanded tensor, whose entries share memory; clone it")
         has_rows = kernel.needs_c_order or kernel.orthogonalizes
@@ -98,16 +67,21 @@ class BoundTensor:
         self._lazy_rows = lazy_rows and not self.staged
         # SparseAdam cannot make a gradient dense, so its other rows are averaged after each step.
         self.must_not_wait = settings.rule is SPARSE_ADAM and not self._lazy_rows
-        self.parameter = Parameter(name, array.copy() if self.staged else array, settings)
-        self.staging = self._as_tensor(self.parameter.weights) if self.staged else self.own
-        self.entries: dict[str, Any] = {}
+        self.parameter = Parameter(
+            name,
+            array.copy() if self.staged else array,
+            settings,
+            whole_shape=tuple(param.shape),
+            may_code=self._axes is None and _sharding.splits_only_rows(param),
+        )
+        self.staging = self.as_tensor(self.parameter.given) if self.staged else self.own
+        self.state = StateTensors(param, self.parameter, self._axes)
 
-    def _as_tensor(self, array: Array) -> torch.Tensor:
-        array = array if self._axes is None else array.transpose(np.argsort(self._axes))
-        return torch.from_numpy(array).view(_DTYPES[array.dtype])
+    def as_tensor(self, array: Array) -> torch.Tensor:
+        return as_tensor(array if self._axes is None else array.transpose(np.argsort(self._axes)))
 
     def _in_order(self, tensor: torch.Tensor) -> Array:
-        return _as_array(tensor) if self._axes is None else _as_array(tensor).transpose(self._axes)
+        return as_array(tensor) if self._axes is None else as_array(tensor).transpose(self._axes)
 
     def follow_move(self) -> Array:
         """The parameter has new memory with the same layout. Returns the weights to bind."""
@@ -120,16 +94,21 @@ class BoundTensor:
     def gradient(self, grad: torch.Tensor) -> Array | tuple[Array, Array, int]:
         """For a gradient that the plan cannot read as it is."""
         grad, parameter = local_like(grad, self.param), self.parameter
-        real = _DTYPES[parameter.real]
+        real = torch_dtype(parameter.real)
         if parameter.settings.rule is SPARSE_ADAM and grad.sparse_dim() > 1:
             return self._entries(grad)
         if grad.is_sparse and grad.sparse_dim() == 1 and self._steps_rows_alone():
-            rows = Rows(grad._indices()[0].numpy(), _as_array(grad._values().to(real)))
+            rows = Rows(grad._indices()[0].numpy(), as_array(grad._values().to(real)))
             return convert(parameter, rows)
         grad = grad.to_dense()
-        return convert(
-            parameter, self._in_order(grad if grad.dtype == self.own.dtype else grad.to(real))
-        )
+        if parameter.is_complex:
+            return convert(parameter, self._in_order(grad.to(self.own.dtype)))
+        if grad.dtype not in REALS:
+            return convert(parameter, self._in_order(grad.to(real)))
+        array = self._in_order(grad)
+        if array.shape != parameter.shape:
+            return convert(parameter, array)  # Which refuses it.
+        return packed(array, array.dtype, parameter.order)
 
     def _steps_rows_alone(self) -> bool:
         parameter = self.parameter
@@ -145,48 +124,15 @@ class BoundTensor:
         """A gradient that is sparse in several axes, which count as one."""
         axes, parameter = grad.sparse_dim(), self.parameter
         places = np.ravel_multi_index(tuple(grad._indices().numpy()), parameter.shape[:axes])
-        values = _as_array(grad._values().to(_DTYPES[parameter.real]))
+        values = as_array(grad._values().to(torch_dtype(parameter.real)))
         return packed(np.asarray(places), np.int64), packed(values, parameter.real), axes
-
-    def adopt_state(self, state: Mapping[str, Any], *, copy: bool) -> None:
-        """Use the state's own memory where it is laid out as the kernels need."""
-        parameter = self.parameter
-        for name, layout in parameter.state_layouts().items():
-            if (tensor := state.get(name)) is None:
-                continue
-            if (shape := getattr(tensor, "shape", None)) != (expected := self._whole_shape(name)):
-                raise ValueError(
-                    f"{name} of {parameter.name} has shape {shape and tuple(shape)}, "
-                    f"but the parameter needs {expected}"
-                )
-            if not copy and _sharding.is_split_like(tensor, self.param):
-                part = local(tensor)
-                plain = _is_plain(part, _DTYPES[layout.dtype])
-                if plain and (array := self._in_order(part)).flags[parameter.order]:
-                    parameter.state[name], self.entries[name] = array, tensor
-
-    def _whole_shape(self, name: str) -> tuple[int, ...]:
-        shapes = {state.name: state.shape for state in self.parameter.kernel.states}
-        return shapes.get(name, tuple)(tuple(self.param.shape))
-
-    def fill_state(self, state: Mapping[str, Any]) -> None:
-        """Once the arrays that were not adopted are allocated, copy `state` into them."""
-        for name, array in self.parameter.state.items():
-            if name in self.entries:
-                continue
-            view, source = self._as_tensor(array), state.get(name)
-            if source is not None:
-                view.copy_(local_like(source, self.param).to_dense())
-            elif name == "average":
-                view.copy_(self.own)
-            self.entries[name] = _sharding.whole_like(view, self.param, self._whole_shape(name))
 
     def slot(self, seed: int, state: Mapping[str, Any], *, copy: bool) -> _core.Slot:
         parameter, given = self.parameter, state.get("step")
         slot = parameter.slot(seed, _orthogonalize)
-        if self._axes is not None:
+        if self._axes is not None and not parameter.is_complex:
             slot.expect_axes(self._axes)
-        has_state = any(state.get(own.name) is not None for own in parameter.kernel.states)
+        has_state = any(Stored.find(state, own.name) for own in parameter.kernel.states)
         resumed = _MANY_STEPS if has_state else 0
         steps = resumed if given is None else float(given)
         parameter.clock[:2] = steps, parameter.settings.kernel.carry(steps)
@@ -200,14 +146,14 @@ class BoundTensor:
         """The caller's own tensor is kept up to date, since another process may share it."""
         clock = self.parameter.clock
         if given is not None:
-            clock[index] = float(given)
-        if copy or not _is_plain(given, torch.float32, torch.float64):
+            clock[index] = float(given.real if torch.is_tensor(given) else given)
+        if copy or not is_plain(given, torch.float32, torch.float64):
             given = torch.tensor(clock[index], dtype=torch.float64, device="cpu")
-        self.entries[name] = given
-        slot.mirror_clock(index, _as_array(given))
+        self.state.entries[name] = given
+        slot.mirror_clock(index, as_array(given))
 
     def _needs_step(self) -> bool:
         """In PyTorch, SGD and Muon count no steps, so ours do only if resuming needs it."""
         own = self.parameter.settings
-        rounds = own.narrow_state or self.own.dtype == torch.bfloat16
+        rounds = own.state_dtype or self.parameter.weights.dtype in HALVES
         return bool(own.rule.name not in ("SGD", "Muon") or rounds or own.average or own.group.l1)

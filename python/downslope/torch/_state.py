@@ -1,0 +1,161 @@
+"""A bound tensor's state, between the engine's arrays and the tensors of `optimizer.state`."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, cast
+
+import numpy as np
+import torch
+
+from downslope import _core
+from downslope._engine import storage
+from downslope._engine.checks import Array
+from downslope._engine.parameter import Parameter
+from downslope._engine.storage import Stored
+from downslope.torch import _sharding
+from downslope.torch._arrays import as_array, as_reals, as_tensor, is_plain, torch_dtype
+from downslope.torch._sharding import local, local_like
+
+_CODES = torch.int8, torch.uint8
+
+
+class StateTensors:
+    """`entries` is what the parameter's state is to hold. Nothing of the caller's is written.
+
+    The arrays have the tensor's `axes` in that order, and a complex one has an axis of pairs.
+    """
+
+    def __init__(self, param: torch.Tensor, parameter: Parameter, axes: list[int] | None) -> None:
+        self._param, self._parameter = param, parameter
+        pairs = [param.ndim] if parameter.is_complex else []
+        order = list(range(param.ndim)) if axes is None else axes
+        self._axes = [*order, *pairs] if parameter.order == "C" else [*pairs, *order]
+        self._pairs = (2,) if pairs else ()
+        self._layouts = parameter.state_layouts((*param.shape, *self._pairs))
+        self.entries: dict[str, Any] = {}
+
+    def _in_order(self, tensor: torch.Tensor) -> Array:
+        array = as_array(as_reals(tensor))
+        return array.transpose(self._axes) if array.ndim == len(self._axes) else array
+
+    def _logical(self, array: Array) -> Array:
+        return array.transpose(np.argsort(self._axes)) if array.ndim == len(self._axes) else array
+
+    def adopt(self, state: Mapping[str, Any], allowed: Callable[[Array], bool]) -> None:
+        """Use the state's own memory where it is laid out as the kernels need."""
+        self._check(state)
+        parameter = self._parameter
+        for name, layout in self._layouts.items():
+            if (tensor := state.get(name)) is None or tensor.is_conj():
+                continue
+            part = as_reals(local(tensor))
+            if _sharding.is_split_like(tensor, self._param) and is_plain(
+                part, torch_dtype(layout.dtype)
+            ):
+                array = self._in_order(part)
+                if array.flags[parameter.order] and allowed(array):
+                    parameter.state[name], self.entries[name] = array, tensor
+        for own in parameter.kernel.states:
+            _, codes, scales = storage.names_of(own.name)
+            if (codes in self.entries) != (scales in self.entries) or own.name in state:
+                for name in (codes, scales):
+                    parameter.state.pop(name, None)
+                    self.entries.pop(name, None)
+
+    def _check(self, state: Mapping[str, Any]) -> None:
+        """So that copying it cannot fail."""
+        shape = *self._param.shape, *self._pairs
+        expected = {name: layout.shape for name, layout in self._layouts.items()}
+        for own in self._parameter.kernel.states:
+            name, codes, scales = storage.names_of(own.name)
+            expected |= {name: own.shape(shape), codes: shape, scales: storage.scales_shape(shape)}
+            if (found := Stored.find(state, name)) and found.scales is not None:
+                dtypes = [getattr(part, "dtype", None) for part in found]
+                if dtypes[0] not in _CODES or dtypes[1] != torch.int16 or not shape:
+                    raise ValueError(
+                        f"{codes} and {scales} of {self._parameter.name} have the dtypes {dtypes}, "
+                        "but must keep the integer ones that they were saved with"
+                    )
+        for name, needed in expected.items():
+            if (tensor := state.get(name)) is None:
+                continue
+            given = (*tensor.shape, *[2] * tensor.is_complex()) if torch.is_tensor(tensor) else None
+            if given != needed:
+                raise ValueError(
+                    f"{name} of {self._parameter.name} has shape {given}, "
+                    f"but the parameter needs {needed}"
+                )
+            if tensor.is_meta or _sharding.is_other_part(tensor, self._param):
+                raise ValueError(f"{name} of {self._parameter.name} is not on this rank's CPU")
+
+    def complete(self, state: Mapping[str, Any]) -> list[Callable[[], None]]:
+        """Once the other arrays are allocated, expose them. Returns the actions that fill them."""
+        parameter = self._parameter
+        new = [name for name in parameter.state if name not in self.entries]
+        for name in new:
+            self.entries[name] = self._expose(name)
+        fills: list[Callable[[], None]] = []
+        for own in parameter.kernel.states:
+            if set(storage.names_of(own.name)).isdisjoint(new):
+                continue
+            if source := Stored.find(state, own.name):
+                fills.append(self._copier(parameter.stored(own), source))
+            else:
+                fills.append(functools.partial(parameter.start, own))
+        for name in {"average", *storage.MASTER_NAMES}.intersection(new):
+            given = state.get(name, self._param.detach() if name == "average" else None)
+            if given is not None:
+                fills.append(self._copier(Stored(parameter.state[name]), Stored(given)))
+        return fills
+
+    def _expose(self, name: str) -> torch.Tensor:
+        array, shape = self._logical(self._parameter.state[name]), self._layouts[name].shape
+        if self._pairs and array.dtype.kind == "f":
+            array, shape = array.view(f"c{2 * array.itemsize}")[..., 0], shape[:-1]
+        return _sharding.whole_like(as_tensor(array), self._param, shape)
+
+    def _copier(self, target: Stored, source: Stored) -> Callable[[], None]:
+        values, scales = (
+            part if part is None else as_reals(local_like(part, self._param).detach().to_dense())
+            for part in source
+        )
+        target = Stored(self._logical(target.values), target.scales)
+        if scales is None and target.scales is None:
+            return functools.partial(_copy, as_tensor(target.values), cast(torch.Tensor, values))
+
+        def read(rows: Any) -> Stored:
+            slab = Stored(values, scales).slab(rows)
+            if scales is None:
+                return Stored(as_array(slab.values.to("cpu", torch.float32)))
+            return Stored(*(as_array(part.cpu()) for part in slab))
+
+        return functools.partial(target.fill, read)
+
+
+def _copy(target: torch.Tensor, source: torch.Tensor) -> None:
+    target.copy_(source)
+
+
+def _master_in(entries: Mapping[str, Any]) -> torch.Tensor | None:
+    return next(map(entries.get, storage.MASTER_NAMES & entries.keys()), None)
+
+
+def with_master(param: torch.Tensor, entries: Mapping[str, Any]) -> torch.Tensor:
+    """The weights, in at least float32 and with all the digits that the state has of them."""
+    if (master := _master_in(entries)) is None:
+        return param.detach().to(torch.promote_types(param.dtype, torch.float32))
+    values = _core.decode(*(as_array(local(part).contiguous()) for part in (param, master)))
+    whole = as_tensor(values).reshape(local(param).shape)
+    return _sharding.whole_like(whole, param, tuple(param.shape))
+
+
+def assign(param: torch.Tensor, entries: Mapping[str, Any], values: torch.Tensor) -> None:
+    """The inverse of `with_master`."""
+    if (master := _master_in(entries)) is None:
+        param.detach().copy_(values)
+        return
+    targets = [local(param).detach(), local(master)]
+    parts = [torch.empty(target.shape, dtype=target.dtype) for target in targets]
+    _core.encode(as_array(local(values).contiguous()), *map(as_array, parts))
+    for target, part in zip(targets, parts, strict=True):
+        target.copy_(part)
