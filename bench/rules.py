@@ -14,12 +14,10 @@ from bench.step_peers import Problem, on_tensors
 MATRICES = [(512, 1536), (512, 512), (512, 2048), (2048, 512)] * 3
 
 
-def against_pytorch(name):
+def against_pytorch(name, shapes=MATRICES):
     import torch
 
-    # Without bfloat16 instructions, PyTorch's Muon would take minutes for a step on all of them.
-    problem = Problem.random(name, MATRICES[:2] if name == "Muon" else MATRICES)
-    theirs = getattr(torch.optim, name)
+    problem, theirs = Problem.random(name, shapes), getattr(torch.optim, name)
     variants = (
         {"": {}} if name == "Muon" else {f", foreach={f}": {"foreach": f} for f in (False, True)}
     )
@@ -111,8 +109,15 @@ WORKLOADS = [
         Workload(f"rule-{name.lower()}", partial(against_pytorch, name), [Bar(bar)])
         for name, bar in PYTORCH_BARS.items()
     ),
-    # PyTorch multiplies in bfloat16, whatever the CPU.
-    Workload("rule-muon", partial(against_pytorch, "Muon"), tolerance=0.03, slow=True),
+    # PyTorch's temporaries for this one do not fit in the cache.
+    *(
+        Workload(f"rule-{name.lower()}-one-matrix", partial(against_pytorch, name, [(3072, 3072)]))
+        for name in PYTORCH_BARS
+    ),
+    # PyTorch multiplies in bfloat16, whatever the CPU, and may take a minute for all the matrices.
+    Workload(
+        "rule-muon", partial(against_pytorch, "Muon", MATRICES[:2]), tolerance=0.03, slow=True
+    ),
     Workload("rule-lion", partial(against_optax, "lion"), [Bar(1.3)]),
     Workload("rule-lamb", partial(against_optax, "lamb"), [Bar(1.3)]),
     Workload("rule-schedule-free", against_schedulefree, [Bar(3)]),

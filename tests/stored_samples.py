@@ -124,6 +124,35 @@ def load_later_checkpoint(name, content):
     return step_nested_arrays(opt)
 
 
+def lean_optimizer(state_dtype="int8", steps=2):
+    """The optimizer of data/format-2.npz."""
+    params = {"W": np.ones((41, 100), np.float16), "z": np.ones(3, np.complex64)}
+    opt = ds.Adam(params, 1e-4, state_dtype=state_dtype, master_weights=True)
+    for _ in range(steps):
+        opt.step({"W": np.resize([1, -2, 1e-3], (41, 100)), "z": [1, 1j, -1]})
+    return opt
+
+
+def lean_torch_optimizer(state_dtype="int8", steps=2):
+    import torch
+
+    weights = torch.ones(41, 100, dtype=torch.bfloat16)
+    weights.grad = torch.from_numpy(np.resize([1, -2, 1e-3], (41, 100))).bfloat16()
+    opt = ds.torch.Adam([weights], 1e-4, state_dtype=state_dtype, master_weights=True)
+    for _ in range(steps):
+        opt.step()
+    return opt
+
+
+def read_lean_state(state):
+    """Without a step, whose stochastic rounding may differ between releases."""
+    if "param_groups" in state:
+        (opt := lean_torch_optimizer(None, 0)).load_state_dict(state)
+        return {name: t.numpy() for name, t in sorted(opt.state_dict()["state"][0].items())}
+    (opt := lean_optimizer(None, 0)).load_state_dict(state)
+    return [record["arrays"] for record in opt.state_dict()["parameters"].values()]
+
+
 def later_torch_optimizer(name, state=None):
     import torch
 
@@ -291,6 +320,9 @@ def samples():
                 lambda n=name: later_torch_optimizer(n).state_dict(),
                 lambda state, n=name: step_tensors(later_torch_optimizer(n, state)),
             )
+    for prefix, make in (("", lean_optimizer), ("torch ", lean_torch_optimizer)):
+        yield f"{prefix}lean", make, lambda opt: read_lean_state(opt.state_dict())
+        yield f"{prefix}lean state", lambda make=make: make().state_dict(), read_lean_state
     yield "result", lambda: ds.minimize(optimize.rosen, POINT), read_result
     yield "result with constraints", constrained, read_result
     yield "result of SciPy", through_scipy, read_result

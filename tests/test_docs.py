@@ -49,11 +49,26 @@ def test_examples(name, expected, tmp_path):
     assert re.search(expected, run_python(code, imports="import runpy, sys", MPLBACKEND="agg"))
 
 
+def test_the_finetuning_example(tmp_path):
+    """On a tiny model with a tokenizer of single characters, so that nothing is downloaded."""
+    transformers, tokenizers = map(pytest.importorskip, ("transformers", "tokenizers"))
+    letters = tokenizers.models.BPE({chr(code): code for code in range(128)}, [], unk_token="?")
+    fast = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(letters))
+    config = transformers.GPT2Config(vocab_size=128, n_positions=64, n_embd=64, n_layer=1, n_head=2)
+    for part in (fast, transformers.GPT2LMHeadModel(config)):
+        part.save_pretrained(tmp_path)
+    arguments = [str(ROOT / "examples/finetune.py"), "--model", str(tmp_path), "--in-backward"]
+    code = f"sys.argv = {arguments}; runpy.run_path(sys.argv[0], run_name='__main__')"
+    losses = re.search(r"(\S+) before, (\S+) after", run_python(code, imports="import runpy, sys"))
+    assert float(losses[2]) < float(losses[1]) - 0.2
+
+
 @pytest.mark.parametrize(
     ("module", "package", "code"),
     [
         ("torch", "torch", "import downslope.torch"),
         ("sklearn", "scikit-learn", "ds.linear"),
+        ("transformers", "transformers accelerate", "import downslope.torch.huggingface"),
         ("mpi4py", "mpi4py", "ds.distributed"),
         ("matplotlib", "matplotlib", "ds.minimize(np.square, 1).history.plot()"),
     ],
@@ -66,13 +81,15 @@ def test_a_missing_extra_is_named(module, package, code):
 PUBLIC_MODULES = ["", "schedules", "sets", "stop", "losses", "init", "diagnostics", "line_search"]
 
 
-@pytest.mark.parametrize("module", [*PUBLIC_MODULES, "linear", "torch", "distributed"])
+@pytest.mark.parametrize(
+    "module", [*PUBLIC_MODULES, "linear", "torch", "torch.huggingface", "distributed"]
+)
 def test_the_examples_in_docstrings(module):
     code = f"""
-        module = getattr(ds, {module!r}) if {module!r} else ds
+        module = __import__("importlib").import_module(f"downslope.{module}".rstrip("."))
         names = {{"np": np, "ds": ds}}
-        if {module!r} == "torch":
-            names |= {{"torch": __import__("torch"), "dt": module}}
+        if {module!r}.startswith("torch"):
+            names |= {{"torch": __import__("torch"), "dt": ds.torch}}
         runner, finder = doctest.DocTestRunner(), doctest.DocTestFinder()
         for name in module.__all__:
             item = getattr(module, name)

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import downslope as ds
 from downslope import _core
-from support import build, every_rule_with, everything, state_arrays
+from support import build, every_rule_with, everything, state_arrays, torch
 
 with_moments = every_rule_with("state_dtype")
 
@@ -166,3 +166,20 @@ def test_damaged_codes_are_refused(damage):
     with pytest.raises(ValueError, match=r"scales"):
         opt.load_state_dict(saved)
     assert everything(opt) == before
+
+
+@pytest.mark.parametrize("state_dtype", ["bfloat16", "int8"])
+@pytest.mark.parametrize("half", [False, True])
+def test_adams_own_loop_gives_the_bits_of_the_general_one(state_dtype, half, isa):
+    """`track` takes the general one."""
+    results = []
+    for track in (False, True):
+        torch.manual_seed(0)
+        w = torch.randn(130, 192).to(torch.bfloat16 if half else torch.float32)
+        keywords = {"average": ds.EMA(0.5), "clip_norm": 1, "maximize": True, "track": track}
+        opt = ds.torch.AdamW([w], state_dtype=state_dtype, **keywords)
+        for _ in range(3):
+            w.grad = torch.randn_like(w) * 10 ** (-6 * torch.rand_like(w))
+            opt.step()
+        results.append([w, opt.state[w]])
+    torch.testing.assert_close(*results, rtol=0, atol=0)

@@ -75,6 +75,17 @@ def test_a_stored_model_starts_warm(solver):
     assert model.fit(stored_samples.X, stored_samples.Y).history_.fun[0] <= reached * (1 + 1e-9)
 
 
+def test_a_checkpoint_of_format_2_opens():
+    (opt := stored_samples.lean_optimizer(None, steps=0)).load(DATA / "format-2.npz")
+    arrays = opt.state_dict()["parameters"]["W"]["arrays"]
+    gradient = np.resize([1, -2, 1e-3], (41, 100))
+    assert opt.steps == 2
+    assert_allclose(arrays["exp_avg"], 0.19 * gradient, rtol=0.25)
+    assert_allclose(arrays["exp_avg_sq"], 0.001999 * gradient**2, rtol=0.25)
+    assert_allclose(arrays["master_weights"], 1 - 2e-4 * np.sign(gradient), atol=1e-5)
+    assert_allclose(opt.params["z"], 1 - 2e-4 * np.array([1, 1j, -1]), atol=1e-6)
+
+
 def test_the_objects_of_the_first_sample():
     objects = pickle.loads((DATA / "objects-1.pickle").read_bytes())
     result = objects["result"]  # Of x·x, subject to x₀ + x₁ = 1.

@@ -13,7 +13,7 @@
 #include "kernels/lookahead.h"
 
 #if defined(__SSE4_1__)
-#include <smmintrin.h>
+#include <immintrin.h>
 #endif
 
 namespace downslope::DOWNSLOPE_ISA {
@@ -62,6 +62,14 @@ DOWNSLOPE_INLINE std::uint16_t least_lane(Vector lanes) {
   }
 }
 
+DOWNSLOPE_INLINE Halves upper_halves(Words low, Words high) {
+#if defined(__AVX2__) && !defined(__AVX512BW__)
+  return Halves(_mm256_blend_epi16(__m256i(low >> 16), __m256i(high), 0xAA));
+#else
+  return Halves(low >> 16 | (high & 0xFFFF0000));
+#endif
+}
+
 // The most values that a codec takes at once. Six such stretches stay in the first cache.
 constexpr size_t kStretch = 512;
 
@@ -76,6 +84,21 @@ struct LaneOffsets {
 };
 constexpr LaneOffsets kLaneOffsets;
 
+// A part of a block is what one vector of 16-bit lanes holds: two runs of values, half a block
+// apart.
+constexpr size_t kQuarter = kBlock / 4, kRun = kVectorBytes / sizeof(float);
+constexpr size_t kParts = kBlock / (2 * kRun);
+
+DOWNSLOPE_INLINE constexpr size_t start_of(size_t part) {
+  return part % 2 * kQuarter + part / 2 * kRun;
+}
+
+template <class Body>
+DOWNSLOPE_INLINE void each_part(Body body) {
+#pragma GCC unroll 8
+  for (size_t part = 0; part < kParts; ++part) body(part);
+}
+
 enum class Rounding { nearest, stochastic };
 
 // In a whole block, byte 4i + k holds value 16k + i, so that no instruction has to cross lanes. The
@@ -83,6 +106,12 @@ enum class Rounding { nearest, stochastic };
 // its sign. A scale is the base, with the shift in its two lowest bits.
 template <bool Signed>
 class Codes {
+  static constexpr std::uint16_t kTop = Signed ? 127 : 255, kSign = 0x8000, kSize = 0x7FFF;
+  static constexpr int kLeastShift = 2, kShiftBits = 3;
+  static constexpr size_t kVectors = kParts / 2, kMostBlocks = kStretch / kBlock;
+
+  static constexpr size_t place_of(size_t i) { return i % kQuarter * 4 + i / kQuarter; }
+
  public:
   // Both take up to kStretch values from the start of a block, up to the end of one.
   static void decode(const std::uint8_t* codes, const std::uint16_t* scales, size_t n, float* out) {
@@ -110,99 +139,111 @@ class Codes {
     for (size_t i = 0; i < n - whole; ++i) codes[whole + i] = block[place_of(i)];
   }
 
- private:
-  static constexpr std::uint16_t kTop = Signed ? 127 : 255, kSign = 0x8000, kSize = 0x7FFF;
-  static constexpr int kLeastShift = 2, kShiftBits = 3;
-  static constexpr size_t kQuarter = kBlock / 4, kLanes = kVectorBytes / 4;
-  static constexpr size_t kVectors = kQuarter / kLanes, kMostBlocks = kStretch / kBlock;
+  class Decoder {
+   public:
+    Decoder() = default;
+    DOWNSLOPE_INLINE Decoder(const std::uint8_t* codes, std::uint16_t scale) : codes_(codes) {
+      static constexpr std::uint32_t kSpacings[] = {0x40004, 0x80008, 0x100010, 0x200020};
+      base_ = (Halves{} + scale) & std::uint16_t(~kShiftBits);
+      spacing_ = Halves(Words{} + kSpacings[scale & kShiftBits]);
+    }
 
-  static constexpr size_t place_of(size_t i) { return i % kQuarter * 4 + i / kQuarter; }
+    // Writes one part into the block `out`.
+    DOWNSLOPE_INLINE void operator()(size_t part, float* out) const {
+      const bool odd = part % 2;
+      const Halves pairs = load_vector<Halves>(codes_ + part / 2 * kVectorBytes);
+      const Halves level = odd && !Signed ? pairs >> 8 : (odd ? pairs >> 8 : pairs) & kTop;
+      Halves upper = (level * spacing_ + base_) & ~Halves(level == 0);
+      if constexpr (Signed) upper |= (odd ? pairs : pairs << 8) & kSign;
+      store_vector(Words(upper) << 16, out + start_of(part));
+      store_vector(Words(upper) & 0xFFFF0000, out + start_of(part) + kBlock / 2);
+    }
 
-  DOWNSLOPE_INLINE static void decode_blocks(const std::uint8_t* codes, const std::uint16_t* scales,
-                                             size_t blocks, float* out) {
-    static constexpr std::uint32_t kSpacings[] = {0x40004, 0x80008, 0x100010, 0x200020};
-    for (size_t b = 0; b < blocks; ++b, codes += kBlock, out += kBlock) {
-      const Halves base = (Halves{} + scales[b]) & std::uint16_t(~kShiftBits);
-      const Halves spacing = Halves(Words{} + kSpacings[scales[b] & kShiftBits]);
+   private:
+    const std::uint8_t* codes_;
+    Halves base_, spacing_;
+  };
+
+  // Encodes the whole blocks of a stretch. It rounds twice, first to 16 bits, and each time with a
+  // half of `noise`. One block alone would spend most of its time waiting for its scale.
+  class Encoder {
+   public:
+    DOWNSLOPE_INLINE Encoder(Rounding how, std::uint32_t noise) {
+      for (size_t v = 0; v < kVectors; ++v) {
+        const Words offsets = load_vector<Words>(kLaneOffsets.of + v * kRun);
+        const Words second = offsets ^ (noise >> 16);
+        const bool nearest = how == Rounding::nearest;
+        first_carry_[v] = nearest ? Words{} + kSign : offsets ^ (noise & 0xFFFF);
+        second_carry_[v] = nearest ? Halves{} + kSign : Halves(second | second << 16);
+      }
+    }
+
+    // Takes one part of the block `values`. The parts of a block must come in order.
+    DOWNSLOPE_INLINE void take(size_t block, size_t part, const float* values) {
+      const float* const first = values + start_of(part);
+      const Words low = load_vector<Words>(first) + first_carry_[part / 2];
+      const Words high = load_vector<Words>(first + kBlock / 2) + first_carry_[part / 2];
+      const Halves both = upper_halves(low, high), size = both & kSize;
+      upper_[block][part] = Signed ? both : size;
+      most_ = part ? max(most_, size) : size;
+      least_ = part ? min(least_, size - 1) : size - 1;  // Zeros wrap around.
+      if (part + 1 < kParts) return;
+      not_largest_[block] = least_lane(~most_);
+      below_least_[block] = least_lane(least_);
+    }
+
+    DOWNSLOPE_INLINE void finish(size_t blocks, std::uint8_t* codes, std::uint16_t* scales) const {
+      std::int32_t shifts[kMostBlocks], bases[kMostBlocks];
+      each(Fixed<kMostBlocks>{}, [&](size_t b) DOWNSLOPE_LAMBDA {
+        const std::int32_t largest = 0xFFFF - not_largest_[b], span = largest - below_least_[b];
+        constexpr std::int32_t kReach = (kTop - 2) << kLeastShift;  // Both ends may round outwards.
+        shifts[b] = kLeastShift + (span > kReach) + (span > 2 * kReach) + (span > 4 * kReach);
+        bases[b] = max(((largest - 1) >> shifts[b]) + 1 - kTop, 0) << shifts[b];
+      });
+      for (size_t b = 0; b < blocks; ++b) {
+        const int shift = shifts[b];
+        const Halves base = Halves{} + std::uint16_t(bases[b]);
+        scales[b] = std::uint16_t(bases[b] + shift - kLeastShift);
 #pragma GCC unroll 4
-      for (size_t at = 0; at < kQuarter; at += kLanes) {
-        const Halves pairs = load_vector<Halves>(codes + 4 * at);
-#pragma GCC unroll 2
-        for (size_t odd = 0; odd < 2; ++odd) {
-          const Halves level = odd && !Signed ? pairs >> 8 : (odd ? pairs >> 8 : pairs) & kTop;
-          Halves upper = (level * spacing + base) & ~Halves(level == 0);
-          if constexpr (Signed) upper |= (odd ? pairs : pairs << 8) & kSign;
-          store_vector(Words(upper) << 16, out + odd * kQuarter + at);
-          store_vector(Words(upper) & 0xFFFF0000, out + (odd + 2) * kQuarter + at);
+        for (size_t v = 0; v < kVectors; ++v) {
+          const Halves carry = (second_carry_[v] >> (16 - shift)) - base;
+          const auto level_of = [&](Halves both) DOWNSLOPE_LAMBDA {
+            if constexpr (Signed) return (max(both & kSize, base) + carry) >> shift;
+            return max((max(both, base) + carry) >> shift, min(both, Halves{} + 1));
+          };
+          const Halves even = upper_[b][2 * v], odd = upper_[b][2 * v + 1];
+          Halves pairs = level_of(even) | level_of(odd) << 8;
+          if constexpr (Signed) pairs |= (even & kSign) >> 8 | (odd & kSign);
+          store_vector(pairs, codes + b * kBlock + v * kVectorBytes);
         }
       }
     }
+
+   private:
+    Words first_carry_[kVectors];
+    Halves second_carry_[kVectors], upper_[kMostBlocks][kParts], most_{}, least_{};
+    std::uint16_t not_largest_[kMostBlocks] = {}, below_least_[kMostBlocks] = {};
+  };
+
+ private:
+  DOWNSLOPE_INLINE static void decode_blocks(const std::uint8_t* codes, const std::uint16_t* scales,
+                                             size_t blocks, float* out) {
+    for (size_t b = 0; b < blocks; ++b) {
+      const Decoder decoder(codes + b * kBlock, scales[b]);
+      each_part([&](size_t part) DOWNSLOPE_LAMBDA { decoder(part, out + b * kBlock); });
+    }
   }
 
-  // It rounds twice, first to 16 bits, and each time with a half of `noise`. Each of its three
-  // loops covers all blocks, since one block alone would wait for its scale most of the time.
   template <Rounding How>
   [[gnu::noinline]] static void encode_blocks(const float* values, size_t blocks,
                                               std::uint32_t noise, std::uint8_t* codes,
                                               std::uint16_t* scales, Prefetch prefetch) {
-    Words first_carry[kVectors];
-    Halves second_carry[kVectors];
-    for (size_t v = 0; v < kVectors; ++v) {
-      const Words offsets = load_vector<Words>(kLaneOffsets.of + v * kLanes);
-      const Words second = offsets ^ (noise >> 16);
-      const bool nearest = How == Rounding::nearest;
-      first_carry[v] = nearest ? Words{} + kSign : offsets ^ (noise & 0xFFFF);
-      second_carry[v] = nearest ? Halves{} + kSign : Halves(second | second << 16);
-    }
-
-    Halves upper[kMostBlocks][2 * kVectors];
-    std::uint16_t not_largest[kMostBlocks] = {}, below_least[kMostBlocks] = {};
+    Encoder encoder(How, noise);
     for (size_t b = 0; b < blocks; ++b) {
       prefetch(b * kBlock);
-      Halves most, least;
-#pragma GCC unroll 8
-      for (size_t k = 0; k < 2 * kVectors; ++k) {
-        const float* const first = values + b * kBlock + k % 2 * kQuarter + k / 2 * kLanes;
-        const Words low = load_vector<Words>(first) + first_carry[k / 2];
-        const Words high = load_vector<Words>(first + 2 * kQuarter) + first_carry[k / 2];
-        const Halves both = upper_halves(low, high), size = both & kSize;
-        upper[b][k] = Signed ? both : size;
-        most = k ? max(most, size) : size;
-        least = k ? min(least, size - 1) : size - 1;  // Zeros wrap around.
-      }
-      not_largest[b] = least_lane(~most);
-      below_least[b] = least_lane(least);
+      each_part([&](size_t part) DOWNSLOPE_LAMBDA { encoder.take(b, part, values + b * kBlock); });
     }
-
-    std::int32_t shifts[kMostBlocks], bases[kMostBlocks];
-    each(Fixed<kMostBlocks>{}, [&](size_t b) DOWNSLOPE_LAMBDA {
-      const std::int32_t largest = 0xFFFF - not_largest[b], span = largest - below_least[b];
-      constexpr std::int32_t kReach = (kTop - 2) << kLeastShift;  // Both ends may round outwards.
-      shifts[b] = kLeastShift + (span > kReach) + (span > 2 * kReach) + (span > 4 * kReach);
-      bases[b] = max(((largest - 1) >> shifts[b]) + 1 - kTop, 0) << shifts[b];
-    });
-
-    for (size_t b = 0; b < blocks; ++b) {
-      const int shift = shifts[b];
-      const Halves base = Halves{} + std::uint16_t(bases[b]);
-      scales[b] = std::uint16_t(bases[b] + shift - kLeastShift);
-#pragma GCC unroll 4
-      for (size_t v = 0; v < kVectors; ++v) {
-        const Halves carry = (second_carry[v] >> (16 - shift)) - base;
-        const auto level_of = [&](Halves both) DOWNSLOPE_LAMBDA {
-          if constexpr (Signed) return (max(both & kSize, base) + carry) >> shift;
-          return max((max(both, base) + carry) >> shift, min(both, Halves{} + 1));
-        };
-        const Halves even = upper[b][2 * v], odd = upper[b][2 * v + 1];
-        Halves pairs = level_of(even) | level_of(odd) << 8;
-        if constexpr (Signed) pairs |= (even & kSign) >> 8 | (odd & kSign);
-        store_vector(pairs, codes + b * kBlock + v * kVectorBytes);
-      }
-    }
-  }
-
-  DOWNSLOPE_INLINE static Halves upper_halves(Words low, Words high) {
-    return Halves(low >> 16 | (high & 0xFFFF0000));
+    encoder.finish(blocks, codes, scales);
   }
 };
 

@@ -32,6 +32,12 @@ struct Response {
   double average_weight = 0;  // Of the new weights, in a first state that averages them.
 };
 
+// The share of each weight that is left after its decay.
+template <class T>
+DOWNSLOPE_INLINE T share_kept(const Job& job, const Response& rule) {
+  return T(1 - job.group->lr * job.group->decoupled_decay - rule.shrink);
+}
+
 // √(r + inside) + outside. One of the two terms is zero.
 template <class T>
 struct Root {

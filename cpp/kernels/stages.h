@@ -43,6 +43,9 @@ class PrepareGradient {
     return g;
   }
 
+  bool only_scales() const { return !clips_ && decay_ == 0; }
+  T factor() const { return scale_.first; }
+
  private:
   Shrink<T> scale_;
   T limit_, decay_;

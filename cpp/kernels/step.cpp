@@ -1,5 +1,6 @@
 // The optimizer step: one sweep that takes each block through every active stage.
 #include "kernels/catch_up.h"
+#include "kernels/lean_sweep.h"
 #include "kernels/reducing_rules.h"
 #include "kernels/reductions.h"
 #include "runtime/float_mode.h"
@@ -22,11 +23,14 @@ struct Snapshot {
 void flag_nonfinite(Job& job) { __atomic_store_n(&job.nonfinite, true, __ATOMIC_RELAXED); }
 
 // Whether a job needs none of the stages that most steps do without.
+bool has_usual_stages(const Pass& pass, const Job& job) {
+  return !job.rows && !job.proposal && !job.bounds.active && job.group->l1 == 0 && !pass.track_step;
+}
+
 bool is_plain(const Pass& pass, const Job& job) {
   bool native = job.gradient.storage == Storage::native && job.weights.storage == Storage::native;
   for (const Buffer& state : job.state) native = native && state.storage == Storage::native;
-  return native && !job.rows && !job.proposal && !job.bounds.active && job.group->l1 == 0 &&
-         !pass.track_step;
+  return native && has_usual_stages(pass, job);
 }
 
 // The rule's own stage: some weights and their state take their move.
@@ -93,7 +97,7 @@ class Sweep {
         prepare_(pass, *job.group),
         average_(job),
         rounding_(job),
-        keep_(T(1 - job.group->lr * job.group->decoupled_decay - rule.shrink)),
+        keep_(share_kept<T>(job, rule)),
         l1_(!kPlain && job.threshold_in_sweep ? T(max(rule.gain, 0.0) * job.group->l1) : 0),
         proposal_(kPlain ? nullptr : static_cast<T*>(job.proposal)),
         guard_(pass.guard),
@@ -261,6 +265,8 @@ template <class T, class Rule>
       begin += head;
     }
     begin = sweep_plain<T>(pass, job, rule, share.streams, begin, end);
+  } else if constexpr (std::is_same_v<Rule, Adam<float, false>>) {
+    if (has_usual_stages(pass, job)) begin = sweep_lean(pass, job, rule, begin, end);
   }
   if (begin < end) sweep_any(pass, job, AnyRule<T>(&rule), share, begin, end);
 }

@@ -85,6 +85,15 @@ void encode_codes(const Buffer& buffer, size_t at, size_t n, const T* values, st
   }
 }
 
+// `first` is the place of `x` in its stretch.
+template <class T, class Count>
+DOWNSLOPE_INLINE void narrow_to_bfloat16(const T* x, size_t first, Count n, std::uint32_t noise,
+                                         std::uint16_t* half) {
+  each(n, [=](size_t i) DOWNSLOPE_LAMBDA {
+    half[i] = round_to_bfloat16(float(x[i]), (noise & 0xFFFF) ^ kLaneOffsets.of[first + i]);
+  });
+}
+
 // The codecs.
 template <class T>
 struct Stream {
@@ -179,8 +188,9 @@ struct Stream {
         __builtin_memcpy(data<char>(at * sizeof(T)), x, n * sizeof(T));
         return;
       case Storage::bfloat16:
-        return fill([=](size_t i, float value) DOWNSLOPE_LAMBDA {
-          return round_to_bfloat16(value, (noise & 0xFFFF) ^ kLaneOffsets.of[i]);
+        return each_block<kBlock>(0, n, [&](size_t first, auto count) DOWNSLOPE_LAMBDA {
+          prefetch(first);
+          narrow_to_bfloat16(x + first, first, count, noise, data<std::uint16_t>(at + first));
         });
       case Storage::float16:
         return fill([=](size_t i, float value) DOWNSLOPE_LAMBDA {
