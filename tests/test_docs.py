@@ -99,4 +99,5 @@ def test_the_examples_in_docstrings(module):
                     runner.run(example)
         print("failures:", runner.failures)
     """
-    assert run_python(f"import doctest\n{textwrap.dedent(code)}") == "failures: 0"
+    quiet = {"DS_ACCELERATOR": "cpu"}  # Or DeepSpeed, if it is installed, prints a warning.
+    assert run_python(f"import doctest\n{textwrap.dedent(code)}", **quiet) == "failures: 0"

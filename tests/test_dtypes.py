@@ -54,14 +54,14 @@ def test_master_weights_follow_float32_exactly(rule, rng, tmp_path):
         (opt := pickle.loads(pickle.dumps(opt))).load(tmp_path / "run")
     if rule == "schedule-free":
         exact.eval(), opt.eval()
-    assert_array_equal(opt.state_dict()["parameters"][0]["arrays"]["master_weights"], exact.params)
+    assert_array_equal(opt.state_dict()["parameters"][0]["arrays"]["master_float32"], exact.params)
     assert_allclose(opt.params, exact.params, rtol=2**-11, atol=2**-25)
 
 
 def master_of(opt, param):
     state = opt.state[param]
     if param.dtype == torch.float16:
-        return state["master_weights"]
+        return state["master_float32"]
     assert state["master_low_bits"].itemsize == 2
     return ((param.view(torch.int16).int() << 16) + state["master_low_bits"]).view(torch.float32)
 

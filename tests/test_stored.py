@@ -82,7 +82,7 @@ def test_a_checkpoint_of_format_2_opens():
     assert opt.steps == 2
     assert_allclose(arrays["exp_avg"], 0.19 * gradient, rtol=0.25)
     assert_allclose(arrays["exp_avg_sq"], 0.001999 * gradient**2, rtol=0.25)
-    assert_allclose(arrays["master_weights"], 1 - 2e-4 * np.sign(gradient), atol=1e-5)
+    assert_allclose(arrays["master_float32"], 1 - 2e-4 * np.sign(gradient), atol=1e-5)
     assert_allclose(opt.params["z"], 1 - 2e-4 * np.array([1, 1j, -1]), atol=1e-6)
 
 

@@ -5,6 +5,10 @@
 #include "runtime/isa.h"
 #include "runtime/threads.h"
 
+#if defined(__GLIBC__)
+#include <malloc.h>
+#endif
+
 namespace py = pybind11;
 using namespace downslope;
 
@@ -34,6 +38,13 @@ PYBIND11_MODULE(_core, module) {
   module.def("thread_limit", &thread_limit);
   module.def("make_this_thread_serial", &make_this_thread_serial);
   module.def("mark_forked", &mark_forked);
+
+  // Returns the heap's free pages to the system, where the allocator would keep them.
+  module.def("release_free_memory", [] {
+#if defined(__GLIBC__)
+    malloc_trim(0);
+#endif
+  });
 
   bind_regions(module);
   bind_plan(module);

@@ -58,8 +58,10 @@ Watch::Watch(const py::list& params, const py::tuple& names)
 }
 
 void Watch::record(std::size_t index, py::handle entries, bool bound) {
-  Record fresh{Sighting(records_.at(index).param.object), {}, bound, {}};
-  for (const py::handle name : names_) fresh.entries.emplace_back(entry_of(entries, name));
+  Record fresh{Sighting(records_.at(index).param.object), {}, 0, bound, {}};
+  for (const py::handle name : names_) {
+    fresh.count += !!fresh.entries.emplace_back(entry_of(entries, name)).object;
+  }
   std::swap(records_[index], fresh);
 }
 
@@ -78,8 +80,13 @@ bool Watch::lists_same(const py::sequence& groups, const std::vector<std::size_t
 
 bool Watch::has_same_state(const Record& record) const {
   static const Sighting nothing;
+  // A state that has no more entries than were recorded needs no search for the other names.
+  const py::handle state = record.current;
+  const bool has_no_more = !state || (PyDict_Check(state.ptr()) &&
+                                      std::size_t(PyDict_Size(state.ptr())) == record.count);
   for (std::size_t k = 0; k < names_.size(); ++k) {
     const Sighting& seen = record.entries.empty() ? nothing : record.entries[k];
+    if (has_no_more && !seen.object) continue;
     const py::handle entry = entry_of(record.current, PyTuple_GET_ITEM(names_.ptr(), k));
     if (!entry.is(seen.object) || !seen.is_unmoved()) return false;
   }

@@ -49,6 +49,7 @@ class Watch {
   struct Record {
     Sighting param;
     std::vector<Sighting> entries;  // One for each name, or none if it has no state.
+    std::size_t count = 0;          // Of those that it has.
     bool bound = false;
     py::handle current;  // Its state, during `changes`.
   };

@@ -6,18 +6,21 @@
 namespace downslope::DOWNSLOPE_ISA {
 namespace {
 
+// These take an instruction or two for each value, which is a quarter of a step's work at most.
+int vector_workers(size_t n) { return workers_for(n / 4); }
+
 using In = const double*;
 
 template <class Term>
 double total(size_t n, Term term) {
-  return parallel_total(n, workers_for(n), [=](size_t begin, size_t end) {
+  return parallel_total(n, vector_workers(n), [=](size_t begin, size_t end) {
     return sum(end - begin, [=](size_t i) DOWNSLOPE_LAMBDA { return term(begin + i); });
   });
 }
 
 template <class Term>
 Pair two_totals(size_t n, Term term) {
-  return parallel_total(n, workers_for(n), [=](size_t begin, size_t end) {
+  return parallel_total(n, vector_workers(n), [=](size_t begin, size_t end) {
     PairSum sums;
     sums.add(begin, end - begin, term);
     return sums.finish();
@@ -26,7 +29,7 @@ Pair two_totals(size_t n, Term term) {
 
 template <class Value>
 void fill(size_t n, double* out, Value value) {
-  parallel_each(n, workers_for(n), [=](size_t i) DOWNSLOPE_LAMBDA { out[i] = value(i); });
+  parallel_each(n, vector_workers(n), [=](size_t i) DOWNSLOPE_LAMBDA { out[i] = value(i); });
 }
 
 double dot(size_t n, In x, In y) {
@@ -34,7 +37,7 @@ double dot(size_t n, In x, In y) {
 }
 
 double distance(size_t n, In x, In y) {
-  const Norm norm = square_root(parallel_total(n, workers_for(n), [=](size_t begin, size_t end) {
+  const Norm norm = square_root(parallel_total(n, vector_workers(n), [=](size_t begin, size_t end) {
     return y ? squared_distance(x + begin, y + begin, end - begin)
              : squared_length(x + begin, end - begin);
   }));
@@ -60,7 +63,7 @@ double peak(size_t n, In g, In x) {
       return abs(g[begin + i]) * max(abs(x[begin + i]), 1.0);
     })};
   };
-  return max(parallel_total(n, workers_for(n), part).value, 0.0);
+  return max(parallel_total(n, vector_workers(n), part).value, 0.0);
 }
 
 void combine(size_t n, double a, In x, double b, In y, double* out) {
@@ -177,7 +180,7 @@ void coordinate_descent(size_t n, In a, In l1, In lower, In upper, int sweeps, d
 }
 
 void choose_face(const Face& face, In x, In gradient, In lower, In upper) {
-  parallel_each(face.n, workers_for(face.n), [=](size_t i) DOWNSLOPE_LAMBDA {
+  parallel_each(face.n, vector_workers(face.n), [=](size_t i) DOWNSLOPE_LAMBDA {
     const double l1 = i < face.penalized ? face.l1 : 0, at = x[i], low = lower[i], high = upper[i];
     const double rising = gradient[i] + (at >= 0 ? l1 : -l1);
     const double falling = gradient[i] + (at > 0 ? l1 : -l1);

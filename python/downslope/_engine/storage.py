@@ -18,7 +18,7 @@ SIGNED_CODE, UNSIGNED_CODE, SCALE = map(np.dtype, ("i1", "u1", "i2"))
 # For each dtype of 16-bit weights, the array that completes them.
 MASTERS: Mapping[np.dtype[Any], tuple[str, np.dtype[Any]]] = {
     HALVES[0]: ("master_low_bits", np.dtype(np.int16)),
-    HALVES[1]: ("master_weights", np.dtype(np.float32)),
+    HALVES[1]: ("master_float32", np.dtype(np.float32)),
 }
 MASTER_NAMES = frozenset(name for name, _ in MASTERS.values())
 

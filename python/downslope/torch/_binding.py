@@ -20,6 +20,7 @@ from downslope.torch._groups import AVERAGE_STEP, WHOLE_STEP, BoundGroup, Choose
 from downslope.torch._tensors import BoundTensor
 
 State = dict[Any, Any]
+_WORTH_RELEASING = 1 << 20  # Bytes of a gradient. Releasing memory walks the whole heap.
 Fills = list[Callable[[], None]]
 
 
@@ -227,6 +228,10 @@ class Binding:
         param = self.params[index]
         if not self._watch.is_unchanged(index, state.get(param)):
             self.bind([index], state)
+            # Binding leaves small objects in the holes of freed gradients. The next gradients then
+            # do not fit there, and the process would grow as if none had been freed.
+            if param.nbytes >= _WORTH_RELEASING:
+                _core.release_free_memory()
         staged = [self._staged[index]] if index in self._staged else []
         _stage(staged)
         try:

@@ -128,11 +128,11 @@ class Trainer(transformers.Trainer):
         return None
 
     def _maybe_log_save_evaluate(
-        self, loss: Any, grad_norm: Any, *args: Any, **kwargs: Any
+        self, tr_loss: Any, grad_norm: Any, *args: Any, **kwargs: Any
     ) -> None:
         if (ours := self._clipper()) is not None:
             grad_norm = ours.last_step.grad_norm
-        super()._maybe_log_save_evaluate(loss, grad_norm, *args, **kwargs)
+        super()._maybe_log_save_evaluate(tr_loss, grad_norm, *args, **kwargs)
 
     def _averager(self) -> Fused | None:
         ours = self._ours()
