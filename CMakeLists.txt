@@ -52,7 +52,8 @@ endif()
 # Builds the kernels in namespace downslope::<isa>, with the compiler flags that follow.
 file(GLOB kernel_sources CONFIGURE_DEPENDS cpp/kernels/*.cpp cpp/linear/*.cpp)
 # The matrix products need fused multiply-adds, and promise no bits across thread counts.
-set_source_files_properties(cpp/linear/pass.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
+set_source_files_properties(cpp/linear/pass.cpp cpp/linear/coordinates.cpp
+  PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
 function(add_kernels isa)
   add_library(${isa} OBJECT ${kernel_sources})
   target_compile_definitions(${isa} PRIVATE DOWNSLOPE_ISA=${isa})

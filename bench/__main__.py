@@ -15,6 +15,7 @@ from bench import (
     linear,
     loops,
     ranks,
+    regression,
     report,
     rules,
     solvers,
@@ -25,7 +26,19 @@ from bench.harness import Missing, measure
 
 WORKLOADS = [
     w
-    for part in (loops, steps, rules, kernels, solvers, linear, training, convergence, lean, ranks)
+    for part in (
+        loops,
+        steps,
+        rules,
+        kernels,
+        solvers,
+        linear,
+        regression,
+        training,
+        convergence,
+        lean,
+        ranks,
+    )
     for w in part.WORKLOADS
 ]
 

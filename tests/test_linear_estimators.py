@@ -201,19 +201,19 @@ def test_ctrl_c_is_prompt_and_keeps_the_model(solver):
     """The signal comes from another thread, in the middle of a fit that would never end."""
     code = f"""
         import os, signal, threading, time
-        from downslope.linear import _fit
+        from downslope.linear._solvers.driver import Run
         signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
         rng = np.random.default_rng(0)
         X = rng.standard_normal((20_000, 50))
         y = X[:, 0] + rng.logistic(size=len(X)) / 5 > 0
         model = ds.linear.LinearClassifier(solver="{solver}", max_iter=10**9, tol=None)
-        started, sent, iterate = threading.Event(), [], _fit.iterate
+        started, sent, advance = threading.Event(), [], Run.advance
 
-        def endless(solver, *arguments):
-            iterate(solver, *arguments[:1], 3, False)
-            started.set()
-            while True:
-                solver.advance()
+        def endless(run):
+            advance(run)
+            run.done = False
+            if run.iterations == 3:
+                started.set()
 
         def interrupt():
             started.wait()
@@ -221,7 +221,7 @@ def test_ctrl_c_is_prompt_and_keeps_the_model(solver):
             sent.append(time.process_time())
             os.kill(os.getpid(), signal.SIGINT)
 
-        _fit.iterate = endless
+        Run.advance = endless
         threading.Thread(target=interrupt).start()
         try:
             model.fit(X, y)

@@ -10,7 +10,7 @@ from sklearn.svm import LinearSVC
 import downslope as ds
 import linear_references as reference
 from downslope.linear import LinearClassifier, LinearRegressor
-from downslope.linear._preconditioner import sample_rows
+from downslope.linear._solvers.preconditioner import sample_rows
 from linear_references import (
     CLASSES,
     CLASSIFIERS,

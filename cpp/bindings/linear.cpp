@@ -1,8 +1,6 @@
 // The passes and epochs of the linear models.
-#include <pybind11/native_enum.h>
 #include <pybind11/stl.h>
 
-#include <memory>
 #include <random>
 
 #include "bindings/matrix.h"
@@ -12,63 +10,94 @@
 namespace downslope {
 namespace {
 
-std::unique_ptr<double[]> uninitialized(std::size_t size) {
-  return std::unique_ptr<double[]>(new double[size]);
-}
-
-void require(bool condition) {
-  if (!condition) throw py::value_error("a kernel was given arguments that do not go together");
-}
-
-double run_pass(const BoundDataTerm& term, Link link, py::handle model, py::handle total,
+double run_pass(const BoundDataTerm& term, PassKind kind, py::handle model, py::handle total,
                 py::handle rows, py::handle slopes, py::handle curvatures, double smoothing,
-                py::handle anchors, bool serial) {
+                py::handle multipliers) {
   const DataTerm& data = term.data();
-  RowPass pass{.link = link,
+  RowPass pass{.kind = kind,
                .subset = term.x().subset(rows),
                .model = doubles_or_null(model, term.model_size()),
                .total = writable_doubles_or_null(total, term.model_size()),
                .slopes = writable_doubles_or_null(slopes, term.slope_count()),
-               .curvatures = writable_doubles_or_null(curvatures, data.x.rows),
+               .curvatures = writable_doubles_or_null(curvatures, term.slope_count()),
                .smoothing = smoothing,
-               .anchors = doubles_or_null(anchors, data.x.rows),
+               .multipliers = doubles_or_null(multipliers, data.x.rows),
                .workers = 1,
                .scratch = nullptr};
-  require((pass.model || link == Link::transpose) && (pass.slopes || link == Link::loss));
-  require(link != Link::predict || !pass.total);
-  require(link != Link::hessian || pass.curvatures || data.loss == kSoftmax);
-  require(smoothing == 0 || (pass.anchors && data.outputs == 1));
-  if (!serial) pass.workers = term.x().workers(pass.subset.count, pass.total ? data.x.columns : 0);
+  require((pass.model || kind == PassKind::transpose) && (pass.slopes || kind == PassKind::loss));
+  require(kind != PassKind::hessian || pass.curvatures || data.loss == kSoftmax);
+  require(smoothing == 0 || (pass.multipliers && data.outputs == 1));
+  pass.workers = term.x().workers(pass.subset.count, pass.total ? data.x.columns : 0);
   const auto scratch = uninitialized(term.scratch_size(pass.workers, pass.total));
   pass.scratch = scratch.get();
   const ReleaseGil release(data.x.stored);
   return linear_kernels().pass(data, pass);
 }
 
-double conjugates(const BoundDataTerm& term, py::handle duals) {
-  require(term.data().outputs == 1 || term.data().loss == kSoftmax);
-  const double* const values = doubles(duals, term.slope_count());
-  const ReleaseGil release(term.slope_count());
-  return linear_kernels().conjugates(term.data(), values);
+double loss_pass(const BoundDataTerm& term, py::handle model, py::handle total, py::handle rows,
+                 py::handle slopes, py::handle curvatures, double smoothing,
+                 py::handle multipliers) {
+  return run_pass(term, PassKind::loss, model, total, rows, slopes, curvatures, smoothing,
+                  multipliers);
+}
+
+void hessian_pass(const BoundDataTerm& term, py::handle vector, py::handle total, py::handle rows,
+                  py::handle slopes, py::handle curvatures) {
+  run_pass(term, PassKind::hessian, vector, total, rows, slopes, curvatures, 0, py::none());
+}
+
+void multiply(const BoundMatrix& matrix, py::handle model, const py::array& scores) {
+  const py::none none;
+  require(scores.ndim() == 2);
+  run_pass({matrix, std::size_t(scores.shape(1))}, PassKind::scores, model, none, none, scores,
+           none, 0, none);
+}
+
+void multiply_transposed(const BoundMatrix& matrix, const py::array& factors, py::handle total) {
+  const py::none none;
+  require(factors.ndim() == 2);
+  run_pass({matrix, std::size_t(factors.shape(1))}, PassKind::transpose, none, total, none, factors,
+           none, 0, none);
+}
+
+double evaluate(const BoundTargets& bound, py::handle scores, py::handle slopes,
+                py::handle curvatures) {
+  const Targets& targets = bound.targets();
+  require(targets.outputs == 1);
+  const double* const in = doubles(scores, targets.rows);
+  double *const first = writable_doubles(slopes, targets.rows), *const second = writable_doubles(
+                                                                    curvatures, targets.rows);
+  const ReleaseGil release(targets.rows);
+  return linear_kernels().evaluate(targets, in, first, second);
+}
+
+double conjugates(const BoundTargets& bound, py::handle duals) {
+  const Targets& targets = bound.targets();
+  require(targets.outputs == 1 || targets.loss == kSoftmax);
+  const double* const values = doubles(duals, targets.rows * targets.outputs);
+  const ReleaseGil release(targets.rows * targets.outputs);
+  return linear_kernels().conjugates(targets, values);
 }
 
 py::tuple ascend(const BoundDataTerm& term, py::handle rows, py::handle duals, py::handle model,
-                 py::handle pull, py::handle mobility, double intercept_mobility, double l1,
-                 py::handle row_norms, py::handle means, py::handle centred, double margin) {
+                 py::handle correlations, py::handle inverse_l2, py::handle l1,
+                 double intercept_inverse_l2, py::handle row_norms, py::handle means,
+                 py::handle centred, double margin) {
   const DataTerm& data = term.data();
   require(!rows.is_none() && (data.outputs == 1 || data.loss == kSoftmax));
   const Subset subset = term.x().subset(rows);
   const auto scratch = uninitialized(data.outputs);
-  const DualState state{.duals = writable_doubles(duals, term.slope_count()),
-                        .model = writable_doubles(model, term.model_size()),
-                        .pull = writable_doubles_or_null(pull, data.outputs * data.x.columns),
-                        .mobility = doubles(mobility, pull.is_none() ? 1 : data.x.columns),
-                        .intercept_mobility = intercept_mobility,
-                        .l1 = l1,
-                        .row_norms = doubles(row_norms, data.x.rows),
-                        .centre = term.x().centre(means, centred),
-                        .margin = margin,
-                        .scratch = scratch.get()};
+  const DualState state{
+      .duals = writable_doubles(duals, term.slope_count()),
+      .model = writable_doubles(model, term.model_size()),
+      .correlations = writable_doubles_or_null(correlations, data.outputs * data.x.columns),
+      .inverse_l2 = doubles(inverse_l2, correlations.is_none() ? 1 : data.x.columns),
+      .l1 = correlations.is_none() ? nullptr : doubles(l1, data.x.columns),
+      .intercept_inverse_l2 = intercept_inverse_l2,
+      .row_norms = doubles(row_norms, data.x.rows),
+      .centre = term.x().centre(means, centred),
+      .margin = margin,
+      .scratch = scratch.get()};
   DualProgress progress;
   {
     const ReleaseGil release(data.x.stored);
@@ -98,8 +127,9 @@ struct Projector {
 // `arrays` holds the model, the average, the gradient, the metric and then the rule's state.
 void descend(const BoundDataTerm& term, py::handle rows, std::size_t batch_size, double population,
              py::handle rates, py::handle average_weights, const Group& group, py::handle clock,
-             double l1, double l2, bool fit_intercept, const std::vector<py::object>& arrays,
-             py::handle units, py::handle means, py::handle centred, py::handle set) {
+             double l1, double l2, py::handle factors, py::handle cumulative, bool fit_intercept,
+             const std::vector<py::object>& arrays, py::handle units, py::handle means,
+             py::handle centred, py::handle set) {
   const DataTerm& data = term.data();
   const std::size_t size = term.model_size(), columns = data.x.columns;
   const int states = step_kernels().rules[group.rule].states;
@@ -116,6 +146,9 @@ void descend(const BoundDataTerm& term, py::handle rows, std::size_t batch_size,
   job.clock = reinterpret_cast<Clock*>(writable_doubles(clock, sizeof(Clock) / sizeof(double)));
   job.l1 = l1;
   job.l2 = l2;
+  job.factors = doubles_or_null(factors, columns);
+  job.threshold = writable_doubles_or_null(cumulative, 2 * size);
+  job.spent = job.threshold ? job.threshold + size : nullptr;
   job.fit_intercept = fit_intercept;
   job.model = writable_doubles(arrays[0], size);
   job.average = writable_doubles(arrays[1], size);
@@ -165,22 +198,21 @@ void shuffle(py::handle rows, std::uint64_t seed) {
 
 void bind_linear(py::module_& module) {
   using namespace py::literals;
-  py::native_enum<Link>(module, "Link", "enum.Enum")
-      .value("predict", Link::predict)
-      .value("loss", Link::loss)
-      .value("hessian", Link::hessian)
-      .value("transpose", Link::transpose)
-      .finalize();
+  py::class_<BoundTargets>(module, "Targets")
+      .def(py::init<const std::string&, double, std::size_t, py::array, py::array, py::object>())
+      .def("evaluate", &evaluate)
+      .def("conjugates", &conjugates);
 
   const py::none none;
   py::class_<BoundDataTerm>(module, "DataTerm")
-      .def(py::init<py::object, const std::string&, double, std::size_t, py::array, py::array>())
-      .def("run", &run_pass, "link"_a, "model"_a = none, "total"_a = none, "rows"_a = none,
-           "slopes"_a = none, "curvatures"_a = none, "smoothing"_a = 0.0, "anchors"_a = none,
-           "serial"_a = false)
-      .def("conjugates", &conjugates)
+      .def(py::init<py::object, py::object>())
+      .def("loss", &loss_pass, "model"_a, "total"_a = none, "rows"_a = none, "slopes"_a = none,
+           "curvatures"_a = none, "smoothing"_a = 0.0, "multipliers"_a = none)
+      .def("add_hessian_product", &hessian_pass)
       .def("ascend", &ascend)
       .def("descend", &descend);
+  module.def("multiply_matrix", &multiply);
+  module.def("add_transposed_product", &multiply_transposed);
   module.def("shuffle", &shuffle);
 }
 

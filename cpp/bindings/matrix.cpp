@@ -11,15 +11,6 @@
 namespace downslope {
 namespace {
 
-std::int64_t* checked_indices(py::handle array, std::size_t limit) {
-  const std::size_t count = py::len(array);
-  auto* const indices = static_cast<std::int64_t*>(writable(array, Element::int64, count));
-  if (std::any_of(indices, indices + count, [=](std::size_t i) { return i >= limit; })) {
-    throw py::index_error("a kernel was given an index out of range");
-  }
-  return indices;
-}
-
 py::array moments(const BoundMatrix& bound, py::handle weights, py::handle shift) {
   const Matrix& x = bound.matrix();
   const int workers = bound.workers(x.rows, 3 * x.columns);
@@ -41,11 +32,11 @@ void add_moments(const BoundMatrix& bound, py::handle weights, py::handle shift,
   linear_kernels().moments(x, shares, origin, out, 1);
 }
 
-py::array row_norms(const BoundMatrix& bound, py::handle mobility, py::handle means) {
+py::array row_norms(const BoundMatrix& bound, py::handle factors, py::handle means) {
   const Matrix& x = bound.matrix();
   py::array_t<double> norms(x.rows);
-  const double *const scales = doubles(mobility, x.columns), *const origin =
-                                                                 doubles(means, x.columns);
+  const double *const scales = doubles(factors, x.columns), *const origin =
+                                                                doubles(means, x.columns);
   double* const out = norms.mutable_data();
   const ReleaseGil release(x.stored);
   linear_kernels().row_norms(x, scales, origin, out);
@@ -66,6 +57,15 @@ void gather(const BoundMatrix& bound, py::handle rows, py::handle factors, py::h
 }
 
 }  // namespace
+
+std::int64_t* checked_indices(py::handle array, std::size_t limit) {
+  const std::size_t count = py::len(array);
+  auto* const indices = static_cast<std::int64_t*>(writable(array, Element::int64, count));
+  if (std::any_of(indices, indices + count, [=](std::size_t i) { return i >= limit; })) {
+    throw py::index_error("a kernel was given an index out of range");
+  }
+  return indices;
+}
 
 BoundMatrix::BoundMatrix(py::array values, py::object indices, py::object starts, std::size_t rows,
                          std::size_t columns)
@@ -121,18 +121,38 @@ int BoundMatrix::workers(std::size_t rows, std::size_t total) const {
   return int(std::clamp<double>(work / (total + 1), 1, workers_for(std::size_t(work / 8))));
 }
 
-BoundDataTerm::BoundDataTerm(py::object matrix, const std::string& loss, double parameter,
-                             std::size_t outputs, py::array y, py::array weights)
-    : owners_(py::make_tuple(matrix, y, weights)), x_(matrix.cast<const BoundMatrix*>()) {
-  const Matrix& x = x_->matrix();
+BoundTargets::BoundTargets(const std::string& loss, double parameter, std::size_t outputs,
+                           py::array y, py::array weights, py::object offsets)
+    : owners_(py::make_tuple(y, weights, offsets)) {
   const LossKernels& losses = loss_kernels();
-  const int index =
-      loss == "softmax" ? kSoftmax : find_by_name(losses.losses, losses.loss_count, loss);
-  data_ = {x, index, parameter, outputs, doubles(y, x.rows), doubles(weights, x.rows)};
+  const std::size_t rows = weights.size();
+  const bool by_output = outputs == 1 || y.ndim() == 2;
+  targets_ = {loss == "softmax" ? kSoftmax : find_by_name(losses.losses, losses.loss_count, loss),
+              parameter,
+              rows,
+              outputs,
+              by_output,
+              doubles(y, by_output ? rows * outputs : rows),
+              doubles(weights, rows),
+              doubles_or_null(offsets, rows * outputs)};
   const auto is_class = [=](double label) { return label >= 0 && label < double(outputs); };
-  if (outputs == 0 || (index == kSoftmax && !std::all_of(data_.y, data_.y + x.rows, is_class))) {
+  if (outputs == 0 ||
+      (targets_.loss == kSoftmax && !std::all_of(targets_.y, targets_.y + rows, is_class))) {
     throw py::value_error("a class number is out of range");
   }
+}
+
+BoundDataTerm::BoundDataTerm(py::object matrix, py::object targets)
+    : owners_(py::make_tuple(matrix, targets)),
+      x_(&matrix.cast<const BoundMatrix&>()),
+      data_{targets.cast<const BoundTargets&>().targets(), x_->matrix()} {
+  require(data_.rows == data_.x.rows);
+}
+
+BoundDataTerm::BoundDataTerm(const BoundMatrix& matrix, std::size_t outputs)
+    : x_(&matrix), data_{{}, matrix.matrix()} {
+  require(outputs > 0);
+  data_.outputs = outputs;
 }
 
 void bind_matrix(py::module_& module) {

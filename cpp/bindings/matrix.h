@@ -1,6 +1,8 @@
 // A checked data matrix, and the loss on it.
 #pragma once
 
+#include <memory>
+
 #include "bindings/arrays.h"
 #include "linear/linear_api.h"
 
@@ -28,10 +30,24 @@ class BoundMatrix {
   Defect defect_;
 };
 
+class BoundTargets {
+ public:
+  // `y` has one entry for each row, or one for each row and output. `offsets` may be None.
+  BoundTargets(const std::string& loss, double parameter, std::size_t outputs, py::array y,
+               py::array weights, py::object offsets);
+
+  const Targets& targets() const { return targets_; }
+
+ private:
+  py::tuple owners_;
+  Targets targets_;
+};
+
 class BoundDataTerm {
  public:
-  BoundDataTerm(py::object matrix, const std::string& loss, double parameter, std::size_t outputs,
-                py::array y, py::array weights);
+  BoundDataTerm(py::object matrix, py::object targets);
+  BoundDataTerm(const BoundMatrix& matrix,
+                std::size_t outputs);  // For passes that read no targets.
 
   const BoundMatrix& x() const { return *x_; }
   const DataTerm& data() const { return data_; }
@@ -46,5 +62,16 @@ class BoundDataTerm {
   const BoundMatrix* x_;
   DataTerm data_;
 };
+
+inline std::unique_ptr<double[]> uninitialized(std::size_t size) {
+  return std::unique_ptr<double[]>(new double[size]);
+}
+
+inline void require(bool condition) {
+  if (!condition) throw py::value_error("a kernel was given arguments that do not go together");
+}
+
+// The entries of an int64 array. Raises IndexError unless all are below `limit`.
+std::int64_t* checked_indices(py::handle array, std::size_t limit);
 
 }  // namespace downslope

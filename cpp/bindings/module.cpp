@@ -55,4 +55,5 @@ PYBIND11_MODULE(_core, module) {
   bind_watch(module);
   bind_matrix(module);
   bind_linear(module);
+  bind_working_set(module);
 }

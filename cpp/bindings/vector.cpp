@@ -73,14 +73,8 @@ py::object lbfgs(const std::vector<Remembered>& memory, const py::array& g, py::
 class BoundFace {
  public:
   BoundFace(const py::array& x, py::handle gradient, py::handle lower, py::handle upper, double l1,
-            std::size_t exempt)
-      : v_(x),
-        x_(x),
-        floor_(v_.n),
-        ceiling_(v_.n),
-        slope_(v_.n),
-        l1_(l1),
-        penalized_(v_.n - std::min(exempt, v_.n)) {
+            py::object factors)
+      : v_(x), x_(x), floor_(v_.n), ceiling_(v_.n), slope_(v_.n), l1_(l1), factors_(factors) {
     v_.call(&K::choose_face, face(), v_.in(x), v_.in(gradient), v_.in(lower), v_.in(upper));
   }
 
@@ -98,14 +92,14 @@ class BoundFace {
 
  private:
   Face face() const {
-    return {v_.n, penalized_, l1_, v_.out(floor_), v_.out(ceiling_), v_.out(slope_)};
+    return {v_.n, l1_, v_.optional(factors_), v_.out(floor_), v_.out(ceiling_), v_.out(slope_)};
   }
 
   Vectors v_;
   py::array x_;
   Vector floor_, ceiling_, slope_;
   double l1_;
-  std::size_t penalized_;
+  py::object factors_;
 };
 
 }  // namespace
@@ -144,16 +138,9 @@ void bind_vectors(py::module_& module) {
   });
   module.def("secant", &secant);
   module.def("lbfgs", &lbfgs);
-  module.def("coordinate_descent",
-             [](py::handle a, py::handle l1, py::handle lower, py::handle upper, int sweeps,
-                py::handle residual, const py::array& x) {
-               const Vectors v(x);
-               v.call(&K::coordinate_descent, v.n, doubles(a, v.n * v.n), v.in(l1), v.in(lower),
-                      v.in(upper), sweeps, v.out(residual), v.out(x));
-             });
 
   py::class_<BoundFace>(module, "Face")
-      .def(py::init<const py::array&, py::handle, py::handle, py::handle, double, std::size_t>())
+      .def(py::init<const py::array&, py::handle, py::handle, py::handle, double, py::object>())
       .def_property_readonly("slope", &BoundFace::slope)
       .def("free", &BoundFace::free)
       .def("bend", &BoundFace::bend)

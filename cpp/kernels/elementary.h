@@ -34,9 +34,10 @@ DOWNSLOPE_INLINE T atanh_series(T z) {
   }
 }
 
-// eˣ for x ≤ 0, as 2ᵏ·eʳ with |r| ≤ ½ ln 2. It is 0 where the result would be about subnormal.
+// eˣ for x up to 709, as 2ᵏ·eʳ with |r| ≤ ½ ln 2. It is 0 where the result would be about
+// subnormal.
 template <class T>
-DOWNSLOPE_INLINE T exp_nonpositive(T x) {
+DOWNSLOPE_INLINE T exp_finite(T x) {
   constexpr T kLowest = T(kIsDouble<T> ? -708 : -87);
   constexpr T kRounder = T(kIsDouble<T> ? 0x1.8p52 : 0x1.8p23);  // Its last bits take round(·).
   const T bounded = max(x, kLowest);
@@ -45,6 +46,13 @@ DOWNSLOPE_INLINE T exp_nonpositive(T x) {
   const T r = mul_add(-k, kLn2Low<T>, mul_add(-k, kLn2High<T>, bounded));
   const T power = from_bits<T>((to_bits(shifted) << kMantissaBits<T>)+to_bits(T(1)));
   return x < kLowest ? 0 : exp_series<1, (kIsDouble<T> ? 13 : 7)>(r) * power;
+}
+
+// (eˣ - 1) / x, given eˣ.
+template <class T>
+DOWNSLOPE_INLINE T exprel(T x, T exp_x) {
+  const T near = exp_series<2, 8>(x), far = (exp_x - 1) / x;
+  return abs(x) < T(0x1p-6) ? near : far;
 }
 
 // ln(1 + u) for finite u ≥ 0. With 1 + u = 2ᵏ(1 + f) and s = f / (2 + f), it is k ln 2 + 2 atanh s.
@@ -58,6 +66,13 @@ DOWNSLOPE_INLINE T log1p_nonnegative(T u) {
   const T s = f / (2 + f), z = s * s;
   const T rest = 2 * z * atanh_series<3, (kIsDouble<T> ? 21 : 9)>(z);
   return mul_add(k, kLn2High<T>, f - mul_add(s, f - rest, -k * kLn2Low<T>));  // 2s = f - sf
+}
+
+// ln x, for finite x > 0 whose reciprocal is finite.
+template <class T>
+DOWNSLOPE_INLINE T log_positive(T x) {
+  const T size = log1p_nonnegative(x < 1 ? (1 - x) / x : x - 1);
+  return x < 1 ? -size : size;
 }
 
 }  // namespace downslope::DOWNSLOPE_ISA

@@ -104,8 +104,55 @@ struct Logistic {
   static constexpr LossInfo kInfo{"logistic", true};
 
   DOWNSLOPE_INLINE LossPoint<T> operator()(T y, T p) const {
-    const T margin = y * p, e = exp_nonpositive(-abs(margin));
+    const T margin = y * p, e = exp_finite(-abs(margin));
     return smooth(max(-margin, T(0)) + log1p_nonnegative(e), -y * (margin < 0 ? 1 : e) / (1 + e));
+  }
+};
+
+// Half the Tweedie deviance of y from the mean μ = exp(p), whose slope is μ^(2-power) -
+// y·μ^(1-power). A power of 1 is Poisson's, and 2 is the gamma's. It is computed from r = ln(μ /
+// y), so that a close fit keeps its digits, and neither of those powers is a special case.
+template <class T>
+struct Tweedie {
+  static constexpr LossInfo kInfo{"tweedie", false};
+  double power;
+
+  // The loss is factor · (e^(αr) / α - share · e^(βr) / β) and a constant, with α = 2 - power and
+  // β = 1 - power. `share` is 1 for a positive y, and otherwise y.
+  struct Terms {
+    T r, factor, share, exp_alpha, exp_beta;
+  };
+
+  // A trial step may overshoot by any amount. The product of two such values is still finite.
+  DOWNSLOPE_INLINE static T capped_exp(T x) {
+    return exp_finite(min(x, T(kIsDouble<T> ? 300 : 40)));
+  }
+  DOWNSLOPE_INLINE static T log_of(T y) {
+    return log_positive(y > 0 ? max(y, T(kIsDouble<T> ? 1e-300 : 1e-37)) : 1);
+  }
+  DOWNSLOPE_INLINE T alpha() const { return T(2 - power); }
+  DOWNSLOPE_INLINE T beta() const { return T(1 - power); }
+
+  DOWNSLOPE_INLINE Terms terms(T y, T p) const {
+    const T log_y = log_of(y), r = p - log_y;
+    return {r, capped_exp(alpha() * log_y), y > 0 ? 1 : y, capped_exp(alpha() * r),
+            capped_exp(beta() * r)};
+  }
+
+  DOWNSLOPE_INLINE LossPoint<T> operator()(T y, T p) const {
+    const auto [r, factor, share, a, b] = terms(y, p);
+    const T positive = r * (exprel(alpha() * r, a) - exprel(beta() * r, b));
+    const T other = a * (1 / alpha()) - (y < 0 ? y * b * (1 / beta()) : 0);
+    return smooth(factor * (y > 0 ? positive : other), factor * (a - share * b));
+  }
+
+  // The second derivative. Outside the powers from 1 to 2 it can be negative, and its expected
+  // value stands in (Fisher's scoring).
+  DOWNSLOPE_INLINE T curvature(T y, T p) const {
+    const Terms t = terms(y, p);
+    const bool convex = (power >= 1) & (power <= 2);
+    return t.factor *
+           ((convex ? alpha() : 1) * t.exp_alpha - (convex ? beta() : 0) * t.share * t.exp_beta);
   }
 };
 
@@ -142,6 +189,6 @@ struct LossList {
 
 template <class T>
 using AllLosses = LossList<T, EpsilonInsensitive, Quantile, Huber, Squared, Hinge, SquaredHinge,
-                           Logistic, ZeroOne>;
+                           Logistic, Tweedie, ZeroOne>;
 
 }  // namespace downslope::DOWNSLOPE_ISA

@@ -38,14 +38,14 @@ void softmax_rows(const T* logits, const std::int64_t* labels, size_t rows, size
       each(width, [=](size_t k) DOWNSLOPE_LAMBDA { e[r * width + k] = z[k] - shift; });
       if (size_t(labels[r]) - first < width) e[r * width + labels[r] - first] = -kInfinity<T>;
     }
-    each(rows * width, [=](size_t i) DOWNSLOPE_LAMBDA { e[i] = exp_nonpositive(e[i]); });
+    each(rows * width, [=](size_t i) DOWNSLOPE_LAMBDA { e[i] = exp_finite(e[i]); });
     for (size_t r = 0; r < rows; ++r) {
       sums[r] += sum(width, [=](size_t k) DOWNSLOPE_LAMBDA { return e[r * width + k]; });
     }
   }
   each(rows, [&](size_t r) DOWNSLOPE_LAMBDA {
     others[r] = T(sums[r]);
-    own_exp[r] = exp_nonpositive(own[r]);
+    own_exp[r] = exp_finite(own[r]);
     // The sum is at least 1, from the largest logit, which is the label's or among the others.
     const T above_one = own[r] == 0 ? others[r] : (others[r] - 1) + own_exp[r];
     losses[r] = log1p_nonnegative(above_one) - own[r];

@@ -161,27 +161,13 @@ bool lbfgs(size_t n, bool is_double, Secant* pairs, size_t count, In g, In free,
   return (is_double ? lbfgs_as<double> : lbfgs_as<float>)(n, pairs, count, g, free, scratch, out);
 }
 
-void coordinate_descent(size_t n, In a, In l1, In lower, In upper, int sweeps, double* residual,
-                        double* x) {
-  double gained = 0;
-  for (int sweep = 0; sweep < sweeps; ++sweep) {
-    double gain = 0;
-    for (size_t j = 0; j < n; ++j) {
-      const double best = clamp(soft_threshold(x[j] + residual[j], l1[j]), lower[j], upper[j]);
-      const double move = best - x[j];
-      if (move == 0) continue;
-      x[j] = best;
-      gain += move * move;
-      each(n, [=](size_t i)
-                  DOWNSLOPE_LAMBDA { residual[i] = mul_add(-move, a[j * n + i], residual[i]); });
-    }
-    if (!(gain > 1e-5 * (gained += gain))) break;
-  }
+DOWNSLOPE_INLINE double l1_of(const Face& face, size_t i) {
+  return face.factors ? face.l1 * face.factors[i] : face.l1;
 }
 
 void choose_face(const Face& face, In x, In gradient, In lower, In upper) {
   parallel_each(face.n, vector_workers(face.n), [=](size_t i) DOWNSLOPE_LAMBDA {
-    const double l1 = i < face.penalized ? face.l1 : 0, at = x[i], low = lower[i], high = upper[i];
+    const double l1 = l1_of(face, i), at = x[i], low = lower[i], high = upper[i];
     const double rising = gradient[i] + (at >= 0 ? l1 : -l1);
     const double falling = gradient[i] + (at > 0 ? l1 : -l1);
     const double slope = (at < high ? min(rising, 0.0) : 0) + (at > low ? max(falling, 0.0) : 0);
@@ -221,7 +207,7 @@ void advance(const Face& face, In x, double t, In direction, double* out) {
 double path_slope(const Face& face, In x, In gradient, In direction) {
   return total(face.n, [=](size_t i) DOWNSLOPE_LAMBDA {
     const double d = direction[i], low = face.floor[i], high = face.ceiling[i];
-    const double l1 = i < face.penalized ? face.l1 : 0, slope = gradient[i] + (low >= 0 ? l1 : -l1);
+    const double l1 = l1_of(face, i), slope = gradient[i] + (low >= 0 ? l1 : -l1);
     return x[i] == (d < 0 ? low : high) ? 0 : slope * d;
   });
 }
@@ -229,7 +215,7 @@ double path_slope(const Face& face, In x, In gradient, In direction) {
 }  // namespace
 
 constinit const VectorKernels vector_kernels_table{
-    dot,   distance,           l1_norm,     peak,      combine, multiply, secant,
-    lbfgs, coordinate_descent, choose_face, mark_free, bend,    advance,  path_slope};
+    dot,   distance,    l1_norm,   peak, combine, multiply,  secant,
+    lbfgs, choose_face, mark_free, bend, advance, path_slope};
 
 }  // namespace downslope::DOWNSLOPE_ISA

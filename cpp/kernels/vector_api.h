@@ -9,8 +9,9 @@ namespace downslope {
 
 // A box within which f + l1·‖x‖₁ is smooth: the caller's bounds, cut down to one orthant.
 struct Face {
-  std::size_t n, penalized;  // `l1` applies to the first `penalized` entries.
+  std::size_t n;
   double l1;
+  const double* factors;  // They multiply `l1` entry by entry, unless they are null.
   double *floor, *ceiling;
   double* slope;  // The subgradient of least norm at the point for which the face was chosen.
 };
@@ -40,11 +41,6 @@ struct VectorKernels {
   // `pairs` is overwritten, and `scratch` holds `count` numbers. False if no pair was usable.
   bool (*lbfgs)(Size n, bool is_double, Secant* pairs, Size count, In g, In free, double* scratch,
                 double* out);
-
-  // Lowers ½xᵀAx - bᵀx + Σ l1ᵢ·|xᵢ| within bounds, from x, by at most `sweeps` of coordinate
-  // descent. A has a diagonal of ones. `residual` holds b - Ax, before and after.
-  void (*coordinate_descent)(Size n, In a, In l1, In lower, In upper, int sweeps, double* residual,
-                             double* x);
 
   void (*choose_face)(const Face&, In x, In gradient, In lower, In upper);
   // An entry is free unless a gradient step of length `reach` takes it to the face's edge.

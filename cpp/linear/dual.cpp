@@ -1,8 +1,8 @@
 // Dual coordinate ascent (Hsieh et al., 2008; Shalev-Shwartz and Zhang, 2016).
 //
-// The primal is Σ weightᵢ·loss(yᵢ, xᵢ·w + b) + l1·‖w‖₁ + Σ (wⱼ - centreⱼ)² / (2·mobilityⱼ). Each
-// row has a dual variable aᵢ, which is the loss's slope at the optimum, and w follows from the pull
-// centre / mobility - Σ weightᵢ·aᵢ·xᵢ. A step maximizes the dual in one aᵢ, and updates w to match.
+// The primal is Σ weightᵢ·loss(yᵢ, xᵢ·w + b) + Σ l1ⱼ·|wⱼ| + ½·l2ⱼ·(wⱼ - centreⱼ)². Each row has a
+// dual variable aᵢ, which is the loss's slope at the optimum, and w follows from the correlations
+// l2·centre - Σ weightᵢ·aᵢ·xᵢ. A step maximizes the dual in one aᵢ, and updates w to match.
 #include "kernels/softmax.h"
 #include "linear/duals.h"
 #include "linear/rows.h"
@@ -19,12 +19,13 @@ struct Primal {
   Rows rows;
   const DualState& state;
   size_t outputs;
+  const double* offsets;
 
   template <class Row>
-  DOWNSLOPE_INLINE double score(const Row& row, size_t k) const {
+  DOWNSLOPE_INLINE double score(size_t i, const Row& row, size_t k) const {
     const double* const w = state.model + rows.place(k, 0, outputs);
     const size_t stride = rows.place(0, 1, outputs);
-    double p = state.model[outputs * rows.x.columns + k];
+    double p = state.model[outputs * rows.x.columns + k] + (offsets ? offsets[i * outputs + k] : 0);
     p += row.total([=](size_t j, double x) DOWNSLOPE_LAMBDA { return x * w[j * stride]; });
     if (!state.centre.means) return p;
     return p - centre_total([=](size_t j, double mean)
@@ -32,23 +33,23 @@ struct Primal {
   }
 
   template <class Row>
-  DOWNSLOPE_INLINE void pull(const Row& row, size_t k, double amount) const {
+  DOWNSLOPE_INLINE void add(const Row& row, size_t k, double amount) const {
     const size_t first = rows.place(k, 0, outputs), stride = rows.place(0, 1, outputs);
     double* const w = state.model + first;
-    state.model[outputs * rows.x.columns + k] += state.intercept_mobility * amount;
+    state.model[outputs * rows.x.columns + k] += state.intercept_inverse_l2 * amount;
     const auto move = [&](auto change) DOWNSLOPE_LAMBDA {
       row.each_entry(change);
       if (!state.centre.means) return;
       centre_entries([=](size_t j, double mean) DOWNSLOPE_LAMBDA { change(j, -mean); });
     };
-    if (!state.pull) {
-      const double scaled = amount * state.mobility[0];
+    if (!state.correlations) {
+      const double scaled = amount * state.inverse_l2[0];
       return move([=](size_t j, double x) DOWNSLOPE_LAMBDA { w[j * stride] += scaled * x; });
     }
-    move([=, v = state.pull + first, mobility = state.mobility, l1 = state.l1](size_t j, double x)
-             DOWNSLOPE_LAMBDA {
-               w[j * stride] = mobility[j] * soft_threshold(v[j * stride] += amount * x, l1);
-             });
+    move([=, v = state.correlations + first, inverse_l2 = state.inverse_l2, l1 = state.l1](
+             size_t j, double x) DOWNSLOPE_LAMBDA {
+      w[j * stride] = inverse_l2[j] * soft_threshold(v[j * stride] += amount * x, l1[j]);
+    });
   }
 
  private:
@@ -95,8 +96,8 @@ DOWNSLOPE_INLINE size_t each_row(Rows rows, const DataTerm& data, const DualStat
         __builtin_prefetch(state.model + j * data.outputs);
       });
     }
-    const double norm = state.row_norms[i] * (state.pull ? 1 : state.mobility[0]);
-    if (update(i, rows[i], data.weights[i] * (norm + state.intercept_mobility))) {
+    const double norm = state.row_norms[i] * (state.correlations ? 1 : state.inverse_l2[0]);
+    if (update(i, rows[i], data.weights[i] * (norm + state.intercept_inverse_l2))) {
       subset.rows[at] = subset.rows[kept];
       subset.rows[kept++] = std::int64_t(i);
     }
@@ -107,18 +108,18 @@ DOWNSLOPE_INLINE size_t each_row(Rows rows, const DataTerm& data, const DualStat
 template <class Rows, class Loss>
 [[gnu::noinline]] DualProgress ascend_scalar(Rows rows, Loss loss, const DataTerm& data,
                                              const DualState& state, Subset subset) {
-  const Primal<Rows> primal{rows, state, 1};
+  const Primal<Rows> primal{rows, state, 1, data.offsets};
   const double margin = state.margin;
   double gain = 0, shifts = 0;
   const auto update = [&](size_t i, const auto& row, double q) DOWNSLOPE_LAMBDA {
     const auto dual = dual_of(loss, data.y[i]);
-    const double p = primal.score(row, 0), old = state.duals[i], a = dual.step(p, old, q);
+    const double p = primal.score(i, row, 0), old = state.duals[i], a = dual.step(p, old, q);
     if (a == old) {
       return !dual.is_stuck(a) || dual.step(p + margin, a, q) != a ||
              dual.step(p - margin, a, q) != a;
     }
     state.duals[i] = a;
-    primal.pull(row, 0, data.weights[i] * (old - a));
+    primal.add(row, 0, data.weights[i] * (old - a));
     gain += data.weights[i] * q / 2 * (a - old) * (a - old);
     shifts = max(shifts, q * abs(a - old));
     return true;
@@ -132,10 +133,10 @@ template <class Rows>
 [[gnu::noinline]] DualProgress ascend_softmax(Rows rows, const DataTerm& data,
                                               const DualState& state, Subset subset) {
   const size_t classes = data.outputs;
-  const Primal<Rows> primal{rows, state, classes};
+  const Primal<Rows> primal{rows, state, classes, data.offsets};
   const auto update = [&](size_t i, const auto& row, double q) DOWNSLOPE_LAMBDA {
     double *const a = state.duals + i * classes, *const slopes = state.scratch;
-    for (size_t k = 0; k < classes; ++k) slopes[k] = primal.score(row, k);
+    for (size_t k = 0; k < classes; ++k) slopes[k] = primal.score(i, row, k);
     const std::int64_t label = std::int64_t(data.y[i]);
     double one = 1, unused;
     softmax_rows(slopes, &label, 1, classes, &one, &unused, slopes);
@@ -145,7 +146,7 @@ template <class Rows>
     for (size_t k = 0; k < classes; ++k) {
       const double change = (slopes[k] - a[k]) / (1 + 2 * q * steepest);
       a[k] += change;
-      primal.pull(row, k, -data.weights[i] * change);
+      primal.add(row, k, -data.weights[i] * change);
     }
     return true;
   };
@@ -158,8 +159,9 @@ DualProgress ascend(const DataTerm& data, const DualState& state, Subset subset)
   return visit_rows(data.x, [&](auto rows) {
     if (data.loss == kSoftmax) return ascend_softmax(rows, data, state, subset);
     DualProgress progress{};
-    visit_convex_loss(data.loss, data.parameter, [&](auto loss) {
-      progress = ascend_scalar(rows, loss, data, state, subset);
+    visit_loss(data, [&](auto loss) {
+      if constexpr (HasDualStep<decltype(loss)>)
+        progress = ascend_scalar(rows, loss, data, state, subset);
     });
     return progress;
   });

@@ -2,11 +2,12 @@
 #pragma once
 
 #include "kernels/losses.h"
+#include "linear/linear_api.h"
 
 namespace downslope::DOWNSLOPE_ISA {
 
-// loss*(a) = a·y + width·|a| + ½·softness·a² on [lower, upper]. Every loss but the logistic one has
-// this form.
+// loss*(a) = a·y + width·|a| + ½·softness·a² on [lower, upper]. Every loss that is made of lines
+// and parabolas has this form.
 struct Parabolic {
   double y, lower, upper, width, softness;
 
@@ -57,6 +58,42 @@ struct Entropic {
   DOWNSLOPE_INLINE double curvature(double a, double) const { return abs(a) * (1 - abs(a)); }
 };
 
+// The Tweedie losses with powers from 1 to 2. Their conjugates have no closed form in general, so
+// this finds the score at which the slope is a. They have no `step`.
+struct Exponential {
+  Tweedie<double> loss;
+  double y;
+
+  // Newton's method converges from one side here, and this many steps reach rounding for powers up
+  // to 0.01 from either end.
+  static constexpr int kNewtonSteps = 10;
+  // At the edge of the conjugate's domain the score is infinite. This one is as good, to rounding.
+  static constexpr double kNearlyZero = 1e-17;
+
+  // Solves e^(αr) - e^(βr) = c, or with the powers exchanged and c negated, for -r.
+  DOWNSLOPE_INLINE double log_ratio(double c) const {
+    const double own = c < 0 ? -loss.beta() : loss.alpha(), other = 1 - own;
+    double r = 0;
+#pragma GCC unroll 10
+    for (int step = 0; step < kNewtonSteps; ++step) {
+      const double e = exp_finite(-other * r), total = abs(c) + e;
+      r -= (own * r - log_positive(total)) * total / (own * total + other * e);
+    }
+    return c < 0 ? -r : r;
+  }
+
+  template <bool ClosedForm>
+  DOWNSLOPE_INLINE double conjugate(double a) const {
+    const double log_y = loss.log_of(y), c = a / loss.capped_exp(loss.alpha() * log_y);
+    const double sign = loss.power == 1 ? 1 : -1;
+    const double argument = y > 0 ? max(1 + sign * c, kNearlyZero) : max(a, 1e-300);
+    const double logarithm = log_positive(argument);
+    const double r = ClosedForm ? sign * logarithm : log_ratio(c);
+    const double p = y > 0 ? log_y + r : logarithm / loss.alpha();
+    return a * p - loss(y, p).value;
+  }
+};
+
 DOWNSLOPE_INLINE Parabolic margin_dual(double y, double most, double softness) {
   return {y, y > 0 ? -most : 0, y > 0 ? 0 : most, 0, softness};
 }
@@ -79,11 +116,24 @@ DOWNSLOPE_INLINE Parabolic dual_of(SquaredHinge<double>, double y) {
 }
 DOWNSLOPE_INLINE Entropic dual_of(Logistic<double>, double y) { return {y}; }
 
-// Calls visitor(loss) if the loss has a dual. The linear models offer no other.
+template <class Loss>
+concept HasDualStep = requires(Loss loss) { dual_of(loss, 0.0); };
+
+// The second derivative at p, where the loss has this slope.
+template <class Loss>
+DOWNSLOPE_INLINE double curvature_of(Loss loss, double y, double p, double slope) {
+  if constexpr (HasDualStep<Loss>) {
+    return dual_of(loss, y).curvature(slope, 0);
+  } else {
+    return loss.curvature(y, p);
+  }
+}
+
+// Calls visitor(loss) if the linear models offer the loss.
 template <class Visitor>
-DOWNSLOPE_INLINE void visit_convex_loss(int index, double parameter, Visitor visitor) {
-  AllLosses<double>::visit(index, parameter, [&](auto loss) DOWNSLOPE_LAMBDA {
-    if constexpr (requires { dual_of(loss, 0.0); }) visitor(loss);
+DOWNSLOPE_INLINE void visit_loss(const Targets& targets, Visitor visitor) {
+  AllLosses<double>::visit(targets.loss, targets.parameter, [&](auto loss) DOWNSLOPE_LAMBDA {
+    if constexpr (!std::is_same_v<decltype(loss), ZeroOne<double>>) visitor(loss);
   });
 }
 

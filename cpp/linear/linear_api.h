@@ -33,33 +33,39 @@ struct Subset {
 
 constexpr int kSoftmax = -1;
 
-// The data term Σ weightᵢ · loss(yᵢ, scoresᵢ). With several outputs, y holds class numbers, and a
-// scalar loss sets each class against the rest.
-struct DataTerm {
-  Matrix x;
+// Σ weightᵢ · loss(yᵢ, scoresᵢ + offsetsᵢ). With several outputs, y holds a target for each, or
+// else class numbers, and a scalar loss then sets each class against the rest.
+struct Targets {
   int loss;  // An index into LossKernels::losses, or kSoftmax.
   double parameter;
-  std::size_t outputs;
+  std::size_t rows, outputs;
+  bool y_by_output;
   const double *y, *weights;
+  const double* offsets;  // Rows × outputs, or null.
+};
+
+// The same, with the scores of a linear model of x.
+struct DataTerm : Targets {
+  Matrix x;
 };
 
 // What a pass makes of a row's scores. The result, times the weight and the row, is added up.
-enum class Link {
-  predict,   // Nothing: the scores are written to `slopes`.
+enum class PassKind {
+  scores,    // Nothing: the scores are written to `slopes`. It reads no targets.
   loss,      // The loss's slopes. They are kept in `slopes` and `curvatures` if those are set.
   hessian,   // The product with the loss's Hessian, as a `loss` pass left it.
-  transpose  // The given `slopes`. No scores are taken.
+  transpose  // The given `slopes`, without the weight. It takes no scores, and reads no targets.
 };
 
 struct RowPass {
-  Link link;
+  PassKind kind;
   Subset subset;
   const double* model;
-  double* total;  // Laid out as a model, and added to. May be null.
-  double *slopes, *curvatures;
-  // If positive, a loss with kinks gives way to its Moreau envelope about these dual variables.
+  double* total;                // Laid out as a model, and added to. May be null.
+  double *slopes, *curvatures;  // Rows × outputs.
+  // If positive, a loss with kinks gives way to its Moreau envelope about these multipliers.
   double smoothing;
-  const double* anchors;
+  const double* multipliers;
   int workers;
   double* scratch;  // For each worker, a tile of scores; and for all but the first, a total.
 };
@@ -71,14 +77,16 @@ struct Centre {
   std::size_t count;
 };
 
-// The state of dual coordinate ascent. model = mobility · soft_threshold(pull, l1).
+// The state of dual coordinate ascent. model = inverse_l2 · soft_threshold(correlations, l1).
 struct DualState {
   double* duals;  // Rows × outputs.
   double* model;
-  double* pull;            // Null if there is no l1 and all columns have one mobility.
-  const double* mobility;  // For each column; only the first is read if `pull` is null.
-  double intercept_mobility, l1;
-  const double* row_norms;  // Σ mobilityⱼ · (xⱼ - meanⱼ)², with mobility 1 if `pull` is null.
+  double* correlations;  // Null if there is no l1 and all columns have one inverse_l2.
+  // For each column. If `correlations` is null, only the first inverse_l2 is read.
+  const double *inverse_l2, *l1;
+  double intercept_inverse_l2;
+  const double*
+      row_norms;  // Σ inverse_l2ⱼ · (xⱼ - meanⱼ)², with 1 for it if `correlations` is null.
   Centre centre;
   double margin;    // See DualProgress.
   double* scratch;  // One number an output.
@@ -107,6 +115,9 @@ struct Minibatches {
   Group group;
   Clock* clock;
   double l1, l2;
+  const double* factors;  // For each column, of both penalties. May be null.
+  // The L1 penalty that an epoch has built up, and the part of it that is spent. May be null.
+  double *threshold, *spent;
   bool fit_intercept;
   double *model, *average, *state[kMostStates];
   double* gradient;     // Zero between steps.
@@ -125,6 +136,41 @@ struct Minibatches {
   double* scratch;  // One number an output, and then as for a RowPass.
 };
 
+// A column of a working set: n values, with their rows if it is sparse.
+struct Column {
+  const void* values;
+  const std::int32_t* rows;
+  std::size_t n;
+};
+
+constexpr std::size_t kExtrapolationDepth = 5;  // Sweeps, as in Bertrand and Massias (2021).
+constexpr std::size_t kGramBlock = 10;          // Columns that share a pass over the others.
+constexpr std::size_t kFactorPadding = 8;       // Rows of the Cholesky factor are whole vectors.
+
+// Minimize Σ slopeᵢ·uᵢ + ½·curvatureᵢ·uᵢ² + Σ l1ⱼ·|wⱼ| + ½·l2ⱼ·wⱼ² over w within its bounds, where
+// u is the change in the scores that the changes in w and in the intercept cause.
+struct Quadratic {
+  bool is_double, is_sparse, fit_intercept;
+  std::size_t rows, count;
+  const Column* columns;
+  const double *slopes, *curvatures;      // For each row.
+  const double *l1, *l2, *lower, *upper;  // For each column.
+  double* w;
+  double* change;  // Receives u.
+  // It ends when a sweep gains `reduction` times what the first did, or less than `negligible`.
+  double reduction, negligible;
+  std::size_t largest_support;  // That `factor` has room for.
+  // Room for kGramBlock · rows and (kExtrapolationDepth + 6) · count numbers.
+  double *row_scratch, *column_scratch;
+  double* factor;      // The square of `largest_support` + kFactorPadding.
+  std::size_t* lists;  // 2 · count.
+};
+
+struct CoordinateProgress {
+  double intercept_change;
+  double first_gain;  // Of the first sweep, as Σ curvatureⱼ · changeⱼ² / 2.
+};
+
 struct LinearKernels {
   // Checks the matrix, and writes each row's squared norm. `seen` is a zeroed bit for each column
   // and worker.
@@ -133,14 +179,18 @@ struct LinearKernels {
   // arrays for each worker.
   void (*moments)(const Matrix&, const double* weights, const double* shift, double* sums,
                   int workers);
-  void (*row_norms)(const Matrix&, const double* mobility, const double* means, double* out);
+  void (*row_norms)(const Matrix&, const double* scales, const double* means, double* out);
   // Writes the dense rows factorᵢ · scaleⱼ · (xᵢⱼ - meanⱼ), as floats or doubles.
   void (*gather)(const Matrix&, Subset, const double* factors, const double* scales,
                  const double* means, void* out, bool out_is_double);
   double (*pass)(const DataTerm&, const RowPass&);  // Returns the data term of a `loss` pass.
-  double (*conjugates)(const DataTerm&, const double* duals);  // Σ weightᵢ · loss*(dualsᵢ).
+  // These two leave the offsets to the caller. For one output, the first returns the sum at these
+  // scores, and writes the slopes and the weighted curvatures.
+  double (*evaluate)(const Targets&, const double* scores, double* slopes, double* curvatures);
+  double (*conjugates)(const Targets&, const double* duals);  // Σ weightᵢ · loss*(dualsᵢ).
   DualProgress (*ascend)(const DataTerm&, const DualState&, Subset);
   void (*descend)(const DataTerm&, const Minibatches&);
+  CoordinateProgress (*descend_coordinates)(const Quadratic&);
 };
 
 DOWNSLOPE_DISPATCH(LinearKernels, linear_kernels)

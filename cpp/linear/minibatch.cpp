@@ -4,6 +4,10 @@
 // w' = -metric·(l2·w + l1·sign w), solved exactly over the step's gain as its time. Flows join up,
 // so a column that no row touches can wait and catch up in one go; no rate is too large for them,
 // and no common scale can underflow. The rule's own state waits too, as it does with ds.Rows.
+//
+// A noisy step would push a coefficient off zero however strong the L1 penalty is on average. So
+// the penalty that a coefficient does not need builds up over the epoch, and is spent against later
+// steps (Tsuruoka, Tsujii and Ananiadou, 2009).
 #include "kernels/elementary.h"
 #include "kernels/rules.h"
 #include "kernels/stages.h"
@@ -15,17 +19,29 @@ namespace downslope::DOWNSLOPE_ISA {
 namespace {
 
 // (1 - e⁻ˣ) / x, for x ≥ 0: the share of a push that survives a decay of e⁻ˣ.
-DOWNSLOPE_INLINE double surviving(double x) {
-  const double near = exp_series<2, 8>(-x), far = (1 - exp_nonpositive(-x)) / x;
-  return x < 0x1p-6 ? near : far;
-}
+DOWNSLOPE_INLINE double surviving(double x) { return exprel(-x, exp_finite(-x)); }
 
-// The weight after it has been pushed by -step, and has felt the penalty for `time`.
-DOWNSLOPE_INLINE double flow(double w, double step, double metric, double time, double l1,
-                             double l2) {
-  const double decay = metric * l2 * time, share = surviving(decay);
-  return soft_threshold(w - share * (decay * w + step), share * metric * time * l1);
-}
+// Coefficients side by side, which are pushed by -step while they feel the penalty for `time`.
+struct Flow {
+  double* w;
+  const double *step, *metric, *time;
+  double *threshold, *spent;  // Or null.
+
+  [[gnu::noinline]] void run(size_t n, double l1, double l2) const {
+    const auto with = [&, f = *this]<bool BuildsUp>() DOWNSLOPE_LAMBDA {
+      each(n, [=](size_t i) DOWNSLOPE_LAMBDA {
+        const double reach = f.metric[i] * f.time[i], decay = reach * l2, share = surviving(decay);
+        const double before = BuildsUp ? f.w[i] + f.spent[i] : f.w[i];
+        const double free = before - share * (decay * before + f.step[i]);
+        const double earlier = BuildsUp ? f.threshold[i] : 0;
+        const double limit = earlier + share * (reach * l1 - decay * earlier);
+        f.w[i] = soft_threshold(free, limit);
+        if constexpr (BuildsUp) f.threshold[i] = limit, f.spent[i] = clamp(free, -limit, limit);
+      });
+    };
+    threshold ? with.template operator()<true>() : with.template operator()<false>();
+  }
+};
 
 // Some coefficients of a sparse model. They are copied side by side, so that arithmetic vectorizes.
 struct Scattered {
@@ -47,6 +63,7 @@ class Trainer {
         outputs_(data.outputs),
         columns_(data.x.columns),
         intercepts_(job.model + outputs_ * columns_),
+        l1_(job.project_thresholds ? 0 : job.l1),
         lazy_(data.x.starts && !job.project),
         adaptive_(BasicRules<double>::kInfo[job.group.rule].adaptive) {}
 
@@ -89,7 +106,16 @@ class Trainer {
     }
   }
 
-  DOWNSLOPE_INLINE void write_weights(const Scattered& block, const double* w) const {
+  // Moves a block by its steps, and lets it feel the penalty. `time` is overwritten.
+  [[gnu::noinline]] void flow(const Scattered& block, const double* step, const double* metric,
+                              double* time) const {
+    double w[kBlock], threshold[kBlock], spent[kBlock];
+    block.read(job_.model, w);
+    for (size_t i = 0; job_.factors && i < block.n; ++i) time[i] *= job_.factors[block.columns[i]];
+    if (job_.threshold) block.read(job_.threshold, threshold), block.read(job_.spent, spent);
+    Flow{w, step, metric, time, job_.threshold ? threshold : nullptr, spent}.run(block.n, l1_,
+                                                                                 job_.l2);
+    if (job_.threshold) block.write(threshold, job_.threshold), block.write(spent, job_.spent);
     block.write(w, job_.model);
     for (size_t i = 0; job_.bounds.active && i < block.n; ++i) {
       confine(job_.bounds, block.places[i], Fixed<1>{}, w + i, job_.model + block.places[i]);
@@ -97,17 +123,15 @@ class Trainer {
   }
 
   [[gnu::noinline]] void catch_up(const std::int64_t* listed, size_t count) {
-    const double now = now_, l1 = job_.l1, l2 = job_.l2;
+    const double now = now_, no_steps[kBlock] = {};
     each_scattered(listed, count, [&](const Scattered& block) DOWNSLOPE_LAMBDA {
-      double w[kBlock], metric[kBlock], time[kBlock];
+      double metric[kBlock], time[kBlock];
       for (size_t i = 0; i < block.n; ++i) {
         const auto [unit, stamp] = job_.columns[block.columns[i]];
-        w[i] = job_.model[block.places[i]], time[i] = now - abs(stamp);
+        time[i] = now - abs(stamp);
         metric[i] = adaptive_ ? job_.metric[block.places[i]] : unit * unit;
       }
-      each(block.n,
-           [&](size_t i) DOWNSLOPE_LAMBDA { w[i] = flow(w[i], 0, metric[i], time[i], l1, l2); });
-      write_weights(block, w);
+      flow(block, no_steps, metric, time);
     });
   }
 
@@ -158,7 +182,7 @@ class Trainer {
     copy(intercepts_, outputs_, kept);
     each_centred([&](size_t k, size_t i, double mean) { intercepts_[k] -= mean * job_.model[i]; });
     RowPass pass{};
-    pass.link = Link::loss;
+    pass.kind = PassKind::loss;
     pass.subset = batch;
     pass.model = job_.model;
     pass.total = job_.gradient;
@@ -171,18 +195,15 @@ class Trainer {
     batch_scale_ = job_.population / double(batch.count);
   }
 
-  // Steps n coefficients that lie side by side.
+  // The rule's steps for n coefficients that lie side by side. The gradient is cleared.
   template <class Rule>
-  [[gnu::noinline]] void update(const Rule rule, size_t n, const double* units,
-                                const double* gradient, double* w, double* metric,
-                                double* const (&state)[kMostStates]) const {
-    const double scale = batch_scale_, l1 = job_.project_thresholds ? 0 : job_.l1, l2 = job_.l2;
-    each(n, [=](size_t i) DOWNSLOPE_LAMBDA {
+  [[gnu::noinline]] void take_steps(const Rule rule, size_t n, const double* units,
+                                    double* gradient, double* step, double* metric,
+                                    double* const (&state)[kMostStates]) const {
+    each(n, [=, scale = batch_scale_](size_t i) DOWNSLOPE_LAMBDA {
       const double unit = units[i];
       const auto move = rule(scale * unit * gradient[i], state[0][i], state[1][i], state[2][i]);
-      const double own = unit * unit / move.denominator;
-      w[i] = flow(w[i], unit * move.step, own, rule.gain, l1, l2);
-      metric[i] = own;
+      gradient[i] = 0, step[i] = unit * move.step, metric[i] = unit * unit / move.denominator;
     });
   }
 
@@ -190,30 +211,39 @@ class Trainer {
   void update_sparse(const Rule& rule) {
     const std::int64_t* const listed = lazy_ ? job_.touched : nullptr;
     each_scattered(listed, lazy_ ? touched_ : columns_, [&](const Scattered& block) {
-      double units[kBlock], gradient[kBlock], w[kBlock], metric[kBlock], state[kMostStates][kBlock];
+      double units[kBlock], gradient[kBlock], step[kBlock], time[kBlock], metric[kBlock],
+          state[kMostStates][kBlock];
       for (size_t i = 0; i < block.n; ++i) {
         SparseColumn& column = job_.columns[block.columns[i]];
         const size_t at = block.places[i];
-        units[i] = column.unit, gradient[i] = job_.gradient[at], w[i] = job_.model[at];
+        units[i] = column.unit, gradient[i] = job_.gradient[at], time[i] = rule.gain;
         job_.gradient[at] = 0, column.stamp = now_;
       }
       for (int k = 0; k < Rule::kInfo.states; ++k) block.read(job_.state[k], state[k]);
-      update(rule, block.n, units, gradient, w, metric, {state[0], state[1], state[2]});
+      take_steps(rule, block.n, units, gradient, step, metric, {state[0], state[1], state[2]});
       for (int k = 0; k < Rule::kInfo.states; ++k) block.write(state[k], job_.state[k]);
       if (adaptive_ || !lazy_) block.write(metric, job_.metric);
-      write_weights(block, w);
+      flow(block, step, metric, time);
     });
   }
 
   template <class Rule>
   void update_dense(const Rule& rule) {
-    const size_t size = outputs_ * columns_;
-    for (size_t at = 0; at < size; at += columns_) {
-      update(rule, columns_, job_.units, job_.gradient + at, job_.model + at, job_.metric + at,
-             {job_.state[0] + at, job_.state[1] + at, job_.state[2] + at});
+    const Minibatches& job = job_;
+    double step[kBlock], time[kBlock];
+    for (size_t k = 0; k < outputs_; ++k) {
+      for (size_t j = 0; j < columns_; j += kBlock) {
+        const size_t n = min(kBlock, columns_ - j), at = k * columns_ + j;
+        take_steps(rule, n, job.units + j, job.gradient + at, step, job.metric + at,
+                   {job.state[0] + at, job.state[1] + at, job.state[2] + at});
+        for (size_t i = 0; i < n; ++i) time[i] = rule.gain;
+        for (size_t i = 0; job.factors && i < n; ++i) time[i] *= job.factors[j + i];
+        Flow flow{job.model + at, step, job.metric + at, time, nullptr, nullptr};
+        if (job.threshold) flow.threshold = job.threshold + at, flow.spent = job.spent + at;
+        flow.run(n, l1_, job.l2);
+      }
     }
-    each(size, [gradient = job_.gradient](size_t i) DOWNSLOPE_LAMBDA { gradient[i] = 0; });
-    if (job_.bounds.active) confine(job_.bounds, 0, size, job_.model, job_.model);
+    if (job.bounds.active) confine(job.bounds, 0, outputs_ * columns_, job.model, job.model);
   }
 
   template <class Rule>
@@ -248,6 +278,7 @@ class Trainer {
   const Minibatches job_;
   size_t outputs_, columns_;
   double* intercepts_;
+  double l1_;
   bool lazy_, adaptive_;
   size_t touched_ = 0;
   double now_ = 0, batch_scale_ = 1;

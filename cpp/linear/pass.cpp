@@ -1,4 +1,5 @@
-// One pass over the rows: scores, the link, and the sum of the rows, while each tile is in cache.
+// One pass over the rows: scores, what the loss makes of them, and the sum of the rows, while each
+// tile is in cache.
 #include "kernels/softmax.h"
 #include "linear/duals.h"
 #include "linear/solvers.h"
@@ -7,14 +8,14 @@
 namespace downslope::DOWNSLOPE_ISA {
 namespace {
 
-// Rows that pass together. The link turns `z` from scores into weighted factors.
+// Rows that pass together. `z` is turned from scores into weighted factors.
 struct Tile {
   size_t count, rows[kTileRows];
   double y[kTileRows], weights[kTileRows];
   double* z;
 };
 
-double softmax_link(const DataTerm& data, const Tile& tile) {
+double softmax_slopes(const DataTerm& data, const Tile& tile) {
   const size_t classes = data.outputs;
   std::int64_t labels[kTileRows];
   double ones[kTileRows], losses[kTileRows];
@@ -26,27 +27,44 @@ double softmax_link(const DataTerm& data, const Tile& tile) {
   return sum(tile.count, [&](size_t r) DOWNSLOPE_LAMBDA { return tile.weights[r] * losses[r]; });
 }
 
-template <class Loss>
-double scalar_link(Loss loss, const DataTerm& data, const RowPass& pass, const Tile& tile) {
-  const size_t outputs = data.outputs;
-  const double q = std::is_same_v<Loss, Logistic<double>> ? 0 : pass.smoothing;
-  double values[kTileRows] = {};
-  for (size_t k = 0; k < outputs && q == 0; ++k) {
-    each(tile.count, [&](size_t r) DOWNSLOPE_LAMBDA {
-      const double y = outputs == 1 ? tile.y[r] : (tile.y[r] == double(k) ? 1 : -1);
-      const LossPoint<double> point = loss(y, tile.z[r * outputs + k]);
-      values[r] += point.value;
-      tile.z[r * outputs + k] = point.slope;
-    });
-  }
-  for (size_t r = 0; r < tile.count && q > 0; ++r) {
+// For one output.
+template <HasDualStep Loss>
+double envelope_slopes(Loss loss, const RowPass& pass, const Tile& tile) {
+  const double q = pass.smoothing;
+  double total = 0;
+  for (size_t r = 0; r < tile.count; ++r) {
     const auto dual = dual_of(loss, tile.y[r]);
-    const double p = tile.z[r], anchor = pass.anchors[tile.rows[r]], a = dual.step(p, anchor, q);
-    values[r] = a * p - dual.conjugate(a) - q / 2 * (a - anchor) * (a - anchor);
+    const double p = tile.z[r], old = pass.multipliers[tile.rows[r]], a = dual.step(p, old, q);
+    total += tile.weights[r] * (a * p - dual.conjugate(a) - q / 2 * (a - old) * (a - old));
     tile.z[r] = a;
+    if (pass.curvatures) pass.curvatures[tile.rows[r]] = dual.curvature(a, q);
   }
-  for (size_t r = 0; r < tile.count && pass.curvatures; ++r) {
-    pass.curvatures[tile.rows[r]] = dual_of(loss, tile.y[r]).curvature(tile.z[r], q);
+  return total;
+}
+
+template <class Loss>
+double scalar_slopes(Loss loss, const DataTerm& data, const RowPass& pass, const Tile& tile) {
+  if constexpr (HasDualStep<Loss> && !std::is_same_v<Loss, Logistic<double>>) {
+    if (pass.smoothing > 0) return envelope_slopes(loss, pass, tile);
+  }
+  const size_t outputs = data.outputs;
+  double values[kTileRows] = {}, y[kTileRows] = {}, z[kTileRows] = {}, curvatures[kTileRows];
+  for (size_t k = 0; k < outputs; ++k) {
+    for (size_t r = 0; r < tile.count; ++r) {
+      y[r] =
+          data.y_by_output ? data.y[tile.rows[r] * outputs + k] : (tile.y[r] == double(k) ? 1 : -1);
+      z[r] = tile.z[r * outputs + k];
+    }
+    each(Fixed<kTileRows>{}, [&](size_t r) DOWNSLOPE_LAMBDA {
+      const LossPoint<double> point = loss(y[r], z[r]);
+      values[r] += point.value;
+      curvatures[r] = curvature_of(loss, y[r], z[r], point.slope);
+      z[r] = point.slope;
+    });
+    for (size_t r = 0; r < tile.count; ++r) {
+      tile.z[r * outputs + k] = z[r];
+      if (pass.curvatures) pass.curvatures[tile.rows[r] * outputs + k] = curvatures[r];
+    }
   }
   return sum(tile.count, [&](size_t r) DOWNSLOPE_LAMBDA { return tile.weights[r] * values[r]; });
 }
@@ -60,33 +78,47 @@ void softmax_hessian(const double* slopes, size_t label, size_t classes, double*
   z[label] += own;
 }
 
-double apply_link(const DataTerm& data, const RowPass& pass, Tile& tile) {
+// Returns the tile's share of the data term, in a `loss` pass.
+double to_factors(const DataTerm& data, const RowPass& pass, Tile& tile) {
   const size_t outputs = data.outputs;
+  const bool has_targets = pass.kind == PassKind::loss || pass.kind == PassKind::hessian;
   double value = 0;
-  for (size_t r = 0; r < tile.count && pass.link != Link::predict; ++r) {
+  for (size_t r = 0; r < tile.count && has_targets; ++r) {
     tile.y[r] = data.y[tile.rows[r]];
     tile.weights[r] = data.weights[tile.rows[r]];
   }
-  if (pass.link == Link::loss && data.loss == kSoftmax) {
-    value = softmax_link(data, tile);
-  } else if (pass.link == Link::loss) {
-    visit_convex_loss(data.loss, data.parameter,
-                      [&](auto loss) { value = scalar_link(loss, data, pass, tile); });
-  }
-  for (size_t r = 0; r < tile.count && (pass.slopes || pass.total); ++r) {
-    double* const z = tile.z + r * outputs;
-    double* const slopes = pass.slopes ? pass.slopes + tile.rows[r] * outputs : nullptr;
-    if (pass.link == Link::transpose) {
-      copy(slopes, outputs, z);
-    } else if (pass.link != Link::hessian) {
-      if (slopes) copy(z, outputs, slopes);
-    } else if (data.loss == kSoftmax) {
-      softmax_hessian(slopes, size_t(tile.y[r]), outputs, z);
-    } else {
-      *z *= pass.curvatures[tile.rows[r]];
+  if (pass.kind == PassKind::loss) {
+    for (size_t r = 0; r < tile.count && data.offsets; ++r) {
+      const double* const offsets = data.offsets + tile.rows[r] * outputs;
+      for (size_t k = 0; k < outputs; ++k) tile.z[r * outputs + k] += offsets[k];
     }
-    for (size_t k = 0; pass.total && k < outputs; ++k) z[k] *= tile.weights[r];
+    if (data.loss == kSoftmax) value = softmax_slopes(data, tile);
+    visit_loss(data, [&](auto loss) { value = scalar_slopes(loss, data, pass, tile); });
   }
+  // Calls body(z, at, r) on each value, where `at` is its place in an array of rows × outputs.
+  const auto each_value = [&](auto body) DOWNSLOPE_LAMBDA {
+    for (size_t r = 0; r < tile.count && outputs == 1; ++r) body(tile.z[r], tile.rows[r], r);
+    for (size_t r = 0; r < tile.count && outputs > 1; ++r) {
+      each(outputs, [&](size_t k) DOWNSLOPE_LAMBDA {
+        body(tile.z[r * outputs + k], tile.rows[r] * outputs + k, r);
+      });
+    }
+  };
+  if (pass.kind == PassKind::transpose) {
+    each_value([&](double& z, size_t at, size_t) DOWNSLOPE_LAMBDA { z = pass.slopes[at]; });
+  } else if (pass.kind != PassKind::hessian) {
+    if (pass.slopes)
+      each_value([&](double z, size_t at, size_t) DOWNSLOPE_LAMBDA { pass.slopes[at] = z; });
+  } else if (data.loss != kSoftmax) {
+    each_value([&](double& z, size_t at, size_t) DOWNSLOPE_LAMBDA { z *= pass.curvatures[at]; });
+  } else {
+    for (size_t r = 0; r < tile.count; ++r) {
+      softmax_hessian(pass.slopes + tile.rows[r] * outputs, size_t(tile.y[r]), outputs,
+                      tile.z + r * outputs);
+    }
+  }
+  if (pass.total && has_targets)
+    each_value([&](double& z, size_t, size_t r) DOWNSLOPE_LAMBDA { z *= tile.weights[r]; });
   return value;
 }
 
@@ -104,17 +136,20 @@ double pass_over(Rows rows, const DataTerm& data, const RowPass& pass, size_t be
       present[r] = rows[tile.rows[r] = row_at(pass.subset, at + r)];
       if (total) coming[r] = rows[row_at(pass.subset, min(at + kTileRows + r, end - 1))];
     }
-    if (pass.link != Link::transpose) {
-      for (size_t r = 0; r < tile.count; ++r) {
-        for (size_t k = 0; k < outputs; ++k) z[r * outputs + k] = pass.model[intercepts + k];
-      }
+    if (pass.kind != PassKind::transpose) {
+      for (size_t r = 0; r < tile.count && outputs == 1; ++r) z[r] = pass.model[intercepts];
+      for (size_t r = 0; r < tile.count && outputs > 1; ++r)
+        copy(pass.model + intercepts, outputs, z + r * outputs);
       add_scores(present, tile.count, pass.model, outputs, z);
     }
-    value += apply_link(data, pass, tile);
+    value += to_factors(data, pass, tile);
     if (!total) continue;
     add_rows(present, coming, tile.count, z, outputs, total);
-    for (size_t r = 0; r < tile.count; ++r) {
-      for (size_t k = 0; k < outputs; ++k) total[intercepts + k] += z[r * outputs + k];
+    if (outputs == 1)
+      total[intercepts] += sum(tile.count, [=](size_t r) DOWNSLOPE_LAMBDA { return z[r]; });
+    for (size_t r = 0; r < tile.count && outputs > 1; ++r) {
+      each(outputs,
+           [=](size_t k) DOWNSLOPE_LAMBDA { total[intercepts + k] += z[r * outputs + k]; });
     }
   }
   return value;
@@ -145,26 +180,6 @@ double row_pass(const DataTerm& data, const RowPass& pass) {
                       DOWNSLOPE_LAMBDA { to[i] += from[i]; });
   }
   return value;
-}
-
-double conjugates(const DataTerm& data, const double* duals) {
-  const size_t outputs = data.outputs;
-  const double *const y = data.y, *const weights = data.weights;
-  return parallel_total(data.x.rows, 1, [=](size_t begin, size_t end) {
-    double total = 0;
-    for (size_t k = 0; data.loss == kSoftmax && k < outputs; ++k) {
-      total += sum(end - begin, [=](size_t r) DOWNSLOPE_LAMBDA {
-        const size_t i = begin + r;
-        return weights[i] * Entropic::x_log_x(duals[i * outputs + k] + (y[i] == double(k) ? 1 : 0));
-      });
-    }
-    visit_convex_loss(data.loss, data.parameter, [&](auto loss) {
-      total = sum(end - begin, [=](size_t r) DOWNSLOPE_LAMBDA {
-        return weights[begin + r] * dual_of(loss, y[begin + r]).conjugate(duals[begin + r]);
-      });
-    });
-    return total;
-  });
 }
 
 }  // namespace downslope::DOWNSLOPE_ISA

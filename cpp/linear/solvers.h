@@ -6,8 +6,10 @@
 namespace downslope::DOWNSLOPE_ISA {
 
 double row_pass(const DataTerm& data, const RowPass& pass);
-double conjugates(const DataTerm& data, const double* duals);
+double evaluate(const Targets& targets, const double* scores, double* slopes, double* curvatures);
+double conjugates(const Targets& targets, const double* duals);
 DualProgress ascend(const DataTerm& data, const DualState& state, Subset subset);
 void descend(const DataTerm& data, const Minibatches& batches);
+CoordinateProgress descend_coordinates(const Quadratic& problem);
 
 }  // namespace downslope::DOWNSLOPE_ISA

@@ -78,9 +78,9 @@ void moments(const Matrix& x, const double* weights, const double* shift, double
   });
 }
 
-void row_norms(const Matrix& x, const double* mobility, const double* means, double* out) {
+void row_norms(const Matrix& x, const double* scales, const double* means, double* out) {
   const auto square = [=](size_t j, double value) DOWNSLOPE_LAMBDA {
-    return mobility[j] * (value - means[j]) * (value - means[j]);
+    return scales[j] * (value - means[j]) * (value - means[j]);
   };
   const double empty = sum(x.columns, [=](size_t j) DOWNSLOPE_LAMBDA { return square(j, 0); });
   each_row_share(x, workers_for(x.stored), [&](int, size_t begin, size_t end) {
@@ -123,7 +123,8 @@ void gather(const Matrix& x, Subset subset, const double* factors, const double*
 
 }  // namespace
 
-constinit const LinearKernels linear_kernels_table{survey,   moments,    row_norms, gather,
-                                                   row_pass, conjugates, ascend,    descend};
+constinit const LinearKernels linear_kernels_table{
+    survey,   moments,    row_norms, gather,  row_pass,
+    evaluate, conjugates, ascend,    descend, descend_coordinates};
 
 }  // namespace downslope::DOWNSLOPE_ISA

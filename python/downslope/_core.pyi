@@ -163,14 +163,18 @@ def multiply(x: _Array, y: _Array, /) -> _Array: ...
 def secant(
     pair: _Secant, x: _Array, old_x: _Array, g: _Array, old_g: _Array, /
 ) -> tuple[float, float]: ...
-def coordinate_descent(
-    a: _Array, l1: _Array, lower: _Array, upper: _Array, sweeps: int, residual: _Array, x: _Array, /
-) -> None: ...
 def lbfgs(memory: Sequence[_Secant], g: _Array, free: _Array | None, /) -> _Array | None: ...
 
 class Face:
     def __init__(
-        self, x: _Array, gradient: _Array, lower: _Array, upper: _Array, l1: float, exempt: int, /
+        self,
+        x: _Array,
+        gradient: _Array,
+        lower: _Array,
+        upper: _Array,
+        l1: float,
+        factors: _Array | None,
+        /,
     ) -> None: ...
     @property
     def slope(self) -> _Array: ...
@@ -202,43 +206,74 @@ class Matrix:
     def squared_norms(self) -> _Array: ...
     def moments(self, weights: _Array, shift: _Array, /) -> _Array: ...
     def add_moments(self, weights: _Array, shift: _Array, sums: _Array, /) -> None: ...
-    def row_norms(self, mobility: _Array, means: _Array, /) -> _Array: ...
+    def row_norms(self, scales: _Array, means: _Array, /) -> _Array: ...
     def gather(
         self, rows: _Array, factors: _Array, scales: _Array, means: _Array, out: _Array, /
     ) -> None: ...
 
-class Link(enum.Enum):
-    predict = 0
-    loss = 1
-    hessian = 2
-    transpose = 3
+def multiply_matrix(x: Matrix, model: _Array, scores: _Array, /) -> None: ...
+def add_transposed_product(x: Matrix, factors: _Array, total: _Array, /) -> None: ...
+
+class Targets:
+    def __init__(
+        self,
+        loss: str,
+        parameter: float,
+        outputs: int,
+        y: _Array,
+        weights: _Array,
+        offsets: _Array | None,
+        /,
+    ) -> None: ...
+    def evaluate(self, scores: _Array, slopes: _Array, curvatures: _Array, /) -> float: ...
+    def conjugates(self, duals: _Array, /) -> float: ...
+
+class WorkingSet:
+    def extend(self, transposed: Matrix, /) -> None: ...
+    def descend(
+        self,
+        members: _Array,
+        slopes: _Array,
+        curvatures: _Array,
+        penalty: _Array,
+        fit_intercept: bool,
+        reduction: float,
+        negligible: float,
+        w: _Array,
+        change: _Array,
+        /,
+    ) -> tuple[float, float]: ...
 
 class DataTerm:
-    def __init__(
-        self, x: Matrix, loss: str, parameter: float, outputs: int, y: _Array, weights: _Array, /
-    ) -> None: ...
-    def run(
+    def __init__(self, x: Matrix, targets: Targets, /) -> None: ...
+    def loss(
         self,
-        link: Link,
-        model: _Array | None = None,
+        model: _Array,
         total: _Array | None = None,
         rows: _Array | None = None,
         slopes: _Array | None = None,
         curvatures: _Array | None = None,
         smoothing: float = 0.0,
-        anchors: _Array | None = None,
-        serial: bool = False,
+        multipliers: _Array | None = None,
     ) -> float: ...
-    def conjugates(self, duals: _Array, /) -> float: ...
+    def add_hessian_product(
+        self,
+        vector: _Array,
+        total: _Array,
+        rows: _Array | None,
+        slopes: _Array,
+        curvatures: _Array | None,
+        /,
+    ) -> None: ...
     def ascend(
         self,
         rows: _Array,
         duals: _Array,
         model: _Array,
-        pull: _Array | None,
-        mobility: _Array,
-        intercept_mobility: float,
-        l1: float,
+        correlations: _Array | None,
+        inverse_l2: _Array,
+        l1: _Array | None,
+        intercept_inverse_l2: float,
         row_norms: _Array,
         means: _Array | None,
         centred: _Array,
@@ -256,6 +291,8 @@ class DataTerm:
         clock: _Array,
         l1: float,
         l2: float,
+        factors: _Array | None,
+        cumulative: _Array | None,
         fit_intercept: bool,
         arrays: Sequence[_Array],
         units: _Array,

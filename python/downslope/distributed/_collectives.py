@@ -71,6 +71,8 @@ def describe(setting: object) -> str:
         return ", ".join(sorted(f"{describe(k)}={describe(v)}" for k, v in setting.items()))
     if isinstance(setting, list | tuple):
         return f"({', '.join(map(describe, setting))})"
+    if hasattr(setting, "__array__") and np.ndim(setting):  # Its `repr` may leave entries out.
+        return describe(np.asarray(setting).tolist())
     if isinstance(setting, bytes):
         return f"<checksum {zlib.crc32(setting):08x}>"
     if isinstance(setting, int | float | np.integer | np.floating):

@@ -1,5 +1,6 @@
 """A linear model of the rows of all ranks."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -10,12 +11,22 @@ _LOCAL_SETTINGS = ("random_state", "verbose", "lr")  # Newton's result does not 
 _WARM_START = ("coef_", "intercept_")
 
 
-def fit(estimator: Any, X: Any, y: Any, comm: Any = None, *, sample_weight: Any = None) -> Any:
+def fit(
+    estimator: Any,
+    X: Any,
+    y: Any,
+    comm: Any = None,
+    *,
+    sample_weight: Any = None,
+    offset: Any = None,
+) -> Any:
     """Fit a linear model to the rows of all ranks, and return it. Each rank gets the same model.
 
-    estimator: From `downslope.linear`. Whatever its `solver`, it is fitted by Newton-CG, whose
-        passes over the rows add up across ranks. With `warm_start`, all start from rank 0's model.
-    X, y, sample_weight: This rank's shard. Shards may differ in size, lack a class, or be empty.
+    estimator: A `LinearClassifier` or `LinearRegressor`. Whatever its `solver`, it is fitted by
+        Newton-CG, whose passes over the rows add up across ranks. With `warm_start`, all start from
+        rank 0's model.
+    X, y, sample_weight, offset: This rank's shard. Shards may differ in size, lack a class, or be
+        empty.
     comm: The communicator, or None for MPI.COMM_WORLD.
 
     >>> model = ds.linear.LinearRegressor(alpha=0)
@@ -27,19 +38,23 @@ def fit(estimator: Any, X: Any, y: Any, comm: Any = None, *, sample_weight: Any 
     comm = _collectives.communicator(comm)
     with _collectives.together(comm):
         if not isinstance(estimator, LinearClassifier | LinearRegressor):
-            raise TypeError(f"estimator must come from downslope.linear, not be {estimator!r}")
+            raise TypeError(
+                f"estimator must be a LinearClassifier or LinearRegressor, not {estimator!r}"
+            )
         draft = estimator._draft()
         draft._check_local_settings()
-        data, y, weights = draft._read(X, y, sample_weight, reset=True, least_rows=0)
-        labels = np.unique(y) if hasattr(draft, "class_weight") else None
+        inputs = draft._read(X, y, sample_weight, offset, ensure_min_samples=0)
+        labels = np.unique(inputs.y) if hasattr(draft, "class_weight") else None
         settings = {
             f"estimator's {name}": _collectives.describe(value)
             for name, value in draft.get_params(False).items()
             if name not in _LOCAL_SETTINGS
         }
-    data = _in_the_common_form(comm, draft, data)
+    inputs = _in_the_common_form(comm, draft, inputs)
+    data = inputs.data
     facts = {
         "number of features": data.columns,
+        "number of targets": math.prod(inputs.y.shape[1:]),
         "names of the features": list(getattr(draft, "feature_names_in_", ())),
         "form of X": f"{'sparse' if data.is_sparse else 'dense'} {data.X.dtype}",
         "estimator": type(draft).__name__,
@@ -55,26 +70,34 @@ def fit(estimator: Any, X: Any, y: Any, comm: Any = None, *, sample_weight: Any 
 
     if labels is not None:
         draft._learn_classes(np.concatenate([*filter(len, comm.allgather(labels))] or [labels]))
-        y = y if len(y) else draft.classes_[:0]
+        inputs = inputs if data.rows else inputs._replace(y=draft.classes_[:0])
     with _collectives.together(comm):  # Class weights need the other ranks, so try without.
-        draft._encode(y, weights, np.ones_like)
-    task = draft._task(data, y, weights, total)
-    if not task.is_separable:
+        draft._problem(inputs, np.ones_like)
+    problem = draft._problem(inputs, total)
+    if not problem.penalty.is_separable:
         raise ValueError("across ranks, project must be a box")
-    return estimator._solve(task, draft, "newton")
+    return estimator._solve(problem, draft, "newton")
 
 
-def _in_the_common_form(comm: Any, draft: Any, data: Any) -> Any:
-    """An empty shard says nothing by its dtype, sparsity or names, so it takes the others'."""
-    own = data.is_sparse, data.X.dtype, getattr(draft, "feature_names_in_", None)
+def _in_the_common_form(comm: Any, draft: Any, inputs: Any) -> Any:
+    """An empty shard takes the others' dtype, sparsity, names and number of targets."""
+    data = inputs.data
+    own = (
+        data.is_sparse,
+        data.X.dtype,
+        getattr(draft, "feature_names_in_", None),
+        inputs.y.shape[1:],
+    )
     common = next(filter(None, comm.allgather(own if data.rows else None)), own)
     if data.rows:
-        return data
-    is_sparse, dtype, names = common
+        return inputs
+    is_sparse, dtype, names, targets = common
     vars(draft).pop("feature_names_in_", None)
     if names is not None:
         draft.feature_names_in_ = names
-    return data.without_rows(is_sparse, dtype)
+    return inputs._replace(
+        data=data.without_rows(is_sparse, dtype), y=np.empty((0, *targets)), offsets=None
+    )
 
 
 def _take_the_first_model(comm: Any, draft: Any) -> None:

@@ -16,13 +16,24 @@ _T = TypeVar("_T")
 _R = TypeVar("_R")
 
 
-def in_threads(function: Callable[[_T], _R], items: Sequence[_T], threads: int) -> list[_R]:
-    """Map `function` over the items on `threads` threads, which start no more of their own."""
+def in_threads(
+    function: Callable[[_T], _R],
+    items: Sequence[_T],
+    threads: int,
+    abandon: Callable[[], None] = lambda: None,
+) -> list[_R]:
+    """Map `function` over the items on `threads` threads, which start no more of their own.
+
+    `abandon` is called after an error or Ctrl-C, before the wait for the calls that are under way.
+    """
     if threads == 1 or len(items) == 1:
         return [function(item) for item in items]
     pool = ThreadPoolExecutor(threads, initializer=_core.make_this_thread_serial)
     try:
         return list(pool.map(function, items))
+    except BaseException:
+        abandon()
+        raise
     finally:
         pool.shutdown(cancel_futures=True)
 

@@ -15,7 +15,7 @@ from downslope.sets import Box, Simplex
 class Domain:
     """Works on flat float64 vectors, which the set sees in the caller's shape."""
 
-    exempt = 0  # How many of the last entries are free of `l1`.
+    l1_factors: Array | None = None  # They multiply `l1`, entry by entry.
 
     def __init__(self, shape: tuple[int, ...], project: ConvexSet | None, l1: float) -> None:
         self.shape, self.project, self.l1 = shape, project, number("l1", l1, at_least=0)
@@ -39,7 +39,10 @@ class Domain:
         )
 
     def penalty(self, x: Array) -> float:
-        return self.l1 * _core.l1_norm(x[: x.size - self.exempt]) if self.l1 else 0.0
+        if not self.l1:
+            return 0.0
+        weighted = x if self.l1_factors is None else _core.multiply(x, self.l1_factors)
+        return self.l1 * _core.l1_norm(weighted)
 
     def nearest(self, x: Array) -> Array:
         if self.project is None:
@@ -58,7 +61,7 @@ class Domain:
     def face(self, x: Array, gradient: Array) -> _core.Face | None:
         if self.lower is None or self.upper is None or not self.separable:
             return None
-        return _core.Face(x, gradient, self.lower, self.upper, self.l1, self.exempt)
+        return _core.Face(x, gradient, self.lower, self.upper, self.l1, self.l1_factors)
 
     def gradient_mapping(self, x: Array, gradient: Array) -> Array:
         """What a short proximal step keeps of the gradient. It vanishes at a minimum alone."""

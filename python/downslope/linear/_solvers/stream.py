@@ -14,9 +14,15 @@ import numpy as np
 
 from downslope import _core
 from downslope._engine.checks import Array
-from downslope.linear._statistics import Statistics
-from downslope.linear._task import Task
-from downslope.linear._trainer import ROWS_TO_CENTRE, Plan, Trainer, diverged, units_for
+from downslope.linear._problem.problem import Problem
+from downslope.linear._solvers.statistics import Statistics
+from downslope.linear._solvers.trainer import (
+    ROWS_TO_CENTRE,
+    MinibatchSettings,
+    Trainer,
+    diverged,
+    units_for,
+)
 
 # A model of unknown origin stands for this many rows. A good one then survives a small chunk, and
 # a bad one delays learning by about as many rows.
@@ -32,6 +38,7 @@ _GROSS_ERROR = 3.0
 _SLIGHT_WEIGHT = 1e-2
 # A chunk that outweighs all before it by this factor, in all and by row, starts the stream anew.
 _OVERWHELMING = 1e3
+_COMMON = 0.5  # A feature in this share of the rows has a say in the rate.
 # The rate of a rule other than AdaGrad falls as 1/√t once it has taken about this many steps.
 _STEPS_AT_FULL_RATE = 100
 
@@ -51,8 +58,8 @@ class Stream:
     constraints: tuple[Any, ...] = ()  # The set and `fit_intercept` that the trainer has kept to.
 
     @classmethod
-    def after_fit(cls, task: Task, checksum: int) -> "Stream":
-        return cls(Statistics.of_fit(task), checksum=checksum, mass_before=task.weighted_rows)
+    def after_fit(cls, problem: Problem, checksum: int) -> "Stream":
+        return cls(Statistics.of_fit(problem), checksum=checksum, mass_before=problem.weighted_rows)
 
     def to_data(self) -> dict[str, Any]:
         statistics = self.statistics and dict(vars(self.statistics))
@@ -76,19 +83,24 @@ class Stream:
         return cls(None, trainer, checksum, True, 0, trainer.rows_seen, tuned_at, measured=measured)
 
     def learn(
-        self, task: Task, plan: Plan, last: Array | None, assigned: bool, seed: int
+        self,
+        problem: Problem,
+        settings: MinibatchSettings,
+        last: Array | None,
+        assigned: bool,
+        seed: int,
     ) -> tuple[Array, float]:
         """The model after one epoch over the chunk, and its objective there.
 
         `last` is the estimator's model, and `assigned` says that it is not the one that we left.
         """
-        if task.mass == 0:
+        if problem.weight_sum == 0:
             self.has_begun = True
-            return np.zeros(task.size) if last is None else last, math.nan
+            return np.zeros(problem.size) if last is None else last, math.nan
         try:
-            trainer = self._step(task, plan, last, assigned, seed)
-            if not math.isfinite(objective := task.objective(model := trainer.model(task))):
-                raise diverged("auto" if plan.lr is None else plan.lr)
+            trainer = self._step(problem, settings, last, assigned, seed)
+            if not math.isfinite(objective := problem.objective(model := trainer.model(problem))):
+                raise diverged("auto" if settings.lr is None else settings.lr)
         except BaseException:
             self._drop_trainer()  # The estimator keeps its model, which the next chunk starts from.
             raise
@@ -96,124 +108,136 @@ class Stream:
         return model, objective
 
     def _step(
-        self, task: Task, plan: Plan, last: Array | None, assigned: bool, seed: int
+        self,
+        problem: Problem,
+        settings: MinibatchSettings,
+        last: Array | None,
+        assigned: bool,
+        seed: int,
     ) -> Trainer:
-        last = self._forget_what_is_void(task, last, assigned)
-        statistics = self.statistics = self.statistics or Statistics(task.mass / task.weighted_rows)
+        last = self._forget_what_is_void(problem, last, assigned)
+        statistics = self.statistics = self.statistics or Statistics(
+            problem.weight_sum / problem.weighted_rows
+        )
         earlier_weight = statistics.mean_weight
-        statistics.add(task)
-        if task.is_regression:
-            task.score_scale = statistics.score_scale
-        trainer = self._trainer_for(task, plan, last, assigned)
+        statistics.add(problem)
+        problem.target_size = statistics.target_size
+        trainer = self._trainer_for(problem, settings, last, assigned)
         if statistics.mean_weight != earlier_weight:
-            trainer.scale_gradients(task, earlier_weight / statistics.mean_weight, None)
+            trainer.scale_gradients(problem, earlier_weight / statistics.mean_weight, None)
 
-        rows, mass = np.flatnonzero(task.weights), task.mass / statistics.unit_weight
+        rows, mass = np.flatnonzero(problem.weights), problem.weight_sum / statistics.unit_weight
         weight = mass / len(rows) / statistics.mean_weight
         self.mass_since += mass
-        if plan.lr is None:
-            self._adapt(task, trainer, statistics, weight)
-        steps = trainer.rows_seen / min(plan.batch_size, len(rows))
-        factor = 1 if plan.rule == "adagrad" else (1 + steps / _STEPS_AT_FULL_RATE) ** -0.5
+        if settings.lr is None:
+            self._adapt(problem, trainer, statistics, weight)
+        steps = trainer.rows_seen / min(settings.batch_size, len(rows))
+        factor = 1 if settings.rule == "adagrad" else (1 + steps / _STEPS_AT_FULL_RATE) ** -0.5
         factor *= self.mass_since / (self.mass_before + self.mass_since)
         _core.shuffle(rows, seed + trainer.rows_seen)
-        trainer.epoch(task, rows, factor * min(1, weight / _SLIGHT_WEIGHT), weight)
+        trainer.epoch(problem, rows, factor * min(1, weight / _SLIGHT_WEIGHT), weight)
         return trainer
 
     def _drop_trainer(self) -> None:
         self.trainer, self.tuned_at, self.top, self.measured = None, 0, 0.0, None
         self.mass_before, self.mass_since = self.mass_before + self.mass_since, 0.0
 
-    def _forget_what_is_void(self, task: Task, last: Array | None, assigned: bool) -> Array | None:
+    def _forget_what_is_void(
+        self, problem: Problem, last: Array | None, assigned: bool
+    ) -> Array | None:
         """Returns the model to go on from, or None to start afresh."""
         known, mass = self.statistics, self.mass_before + self.mass_since
         outweighed = known is not None and (
-            task.mass / known.unit_weight
-            > _OVERWHELMING * max(mass, task.weighted_rows * known.mean_weight)
+            problem.weight_sum / known.unit_weight
+            > _OVERWHELMING * max(mass, problem.weighted_rows * known.mean_weight)
         )
         if last is None or outweighed:
             self._drop_trainer()
             self.statistics, self.mass_before = None, 0.0
-            is_better = last is not None and task.objective(last) < task.objective(
-                task.first_model()
+            is_better = last is not None and problem.objective(last) < problem.objective(
+                problem.first_model()
             )
             return last if is_better else None
         if assigned and self.trainer is None:
             self.mass_before = _ASSUMED_ROWS * (known.mean_weight if known else 1)
         return last if assigned or mass else None  # Chunks of no weight have taught it nothing.
 
-    def _trainer_for(self, task: Task, plan: Plan, last: Array | None, assigned: bool) -> Trainer:
+    def _trainer_for(
+        self, problem: Problem, settings: MinibatchSettings, last: Array | None, assigned: bool
+    ) -> Trainer:
         """Only the rule, and whether its rate is automatic, give its state another meaning."""
-        trainer, constraints = self.trainer, (task.project, task.fit_intercept)
-        if trainer and (trainer.plan.rule, trainer.plan.lr is None) != (plan.rule, plan.lr is None):
+        trainer, constraints = self.trainer, (problem.penalty.project, problem.fit_intercept)
+        if trainer and (trainer.settings.rule, trainer.settings.lr is None) != (
+            settings.rule,
+            settings.lr is None,
+        ):
             self._drop_trainer()
         if self.trainer is None or trainer is None or last is None:
             trainer = self.trainer = Trainer(
-                plan, task, task.first_model() if last is None else last
+                settings, problem, problem.first_model() if last is None else last
             )
         elif (
             assigned
-            or plan.average != trainer.plan.average
+            or settings.average != trainer.settings.average
             or self.constraints not in ((), constraints)
         ):
-            if not task.fit_intercept:
-                trainer.centre_on(task, *task.centre)
-            trainer.move_to(task, last)
-        trainer.take_order(task)
-        trainer.plan, self.constraints = plan, constraints
+            if not problem.fit_intercept:
+                trainer.centre_on(problem, *problem.centre)
+            trainer.move_to(problem, last)
+        trainer.take_order(problem)
+        trainer.settings, self.constraints = settings, constraints
         return trainer
 
-    def _adapt(self, task: Task, trainer: Trainer, statistics: Statistics, weight: float) -> None:
+    def _adapt(
+        self, problem: Problem, trainer: Trainer, statistics: Statistics, weight: float
+    ) -> None:
         """Follow the features' scales and centres, and choose the rate for them."""
         if self.measured is None:
-            self.measured = np.zeros(task.data.columns, bool)
-        rows, enough = trainer.rows_seen + task.weighted_rows, statistics.rows >= ROWS_TO_CENTRE
-        grown = self._follow_growth(task, trainer, statistics, self.measured)
+            self.measured = np.zeros(problem.data.columns, bool)
+        rows, enough = trainer.rows_seen + problem.weighted_rows, statistics.rows >= ROWS_TO_CENTRE
+        grown = self._follow_growth(problem, trainer, statistics, self.measured)
         doubled = rows >= 2 * self.tuned_at or not self.top
         if (doubled or grown) and (enough or statistics.rows >= rows):
-            columns = statistics.columns()
-            if enough and task.fit_intercept:
-                trainer.centre_on(task, *columns.centre())
+            columns = statistics.moments()
+            if enough and problem.fit_intercept:
+                trainer.centre_on(problem, *columns.centre())
             squares = columns.entry_squares(trainer.means)
-            trainer.set_units(task, seen := np.flatnonzero(squares), units_for(squares[seen]))
+            trainer.set_units(problem, seen := np.flatnonzero(squares), units_for(squares[seen]))
             self.measured[seen] = True
-            self.top, self.tuned_at = trainer.top_eigenvalue(task), rows
-            self.trace = float(columns.presence[seen].sum()) + task.fit_intercept
+            self.top, self.tuned_at = trainer.top_eigenvalue(problem), rows
+            self.trace = float(columns.presence[seen].sum()) + problem.fit_intercept
         if self.top:
-            trainer.choose_rate(task, self.top, self.trace, weight)
+            trainer.choose_rate(problem, self.top, self.trace, weight)
 
     @staticmethod
     def _follow_growth(
-        task: Task, trainer: Trainer, statistics: Statistics, measured: Array
+        problem: Problem, trainer: Trainer, statistics: Statistics, measured: Array
     ) -> bool:
         """Look at the chunk's own features. Returns whether a common one has outgrown its unit."""
-        data = task.data
-        X: Any = data.X
-        few = data.is_sparse and data.stored < data.columns
-        touched = np.unique(X.indices) if few else np.arange(data.columns)
-        columns = statistics.columns(touched)
+        touched = problem.data.touched_columns()
+        columns = statistics.moments(touched)
         squares = columns.entry_squares(trainer.means[touched])
         ratios = units_for(squares) / trainer.units[touched]
         new, grown = (squares > 0) & ~measured[touched], measured[touched] & (ratios < 1 / _GROWTH)
         which, ratios = touched[grown], ratios[grown]
         if len(which):
-            trainer.scale_gradients(task, ratios, which)
-            if _shrinking_pays(task, trainer, ratios**2, which):
-                trainer.scale_coefficients(task, ratios**2, which)
-        trainer.set_units(task, touched[new | grown], units_for(squares[new | grown]))
+            trainer.scale_gradients(problem, ratios, which)
+            if _shrinking_pays(problem, trainer, ratios**2, which):
+                trainer.scale_coefficients(problem, ratios**2, which)
+        trainer.set_units(problem, touched[new | grown], units_for(squares[new | grown]))
         measured[touched[new]] = True
-        return bool(np.any(columns.presence[grown] > 0.5))
+        return bool(np.any(columns.presence[grown] > _COMMON))
 
 
-def _shrinking_pays(task: Task, trainer: Trainer, factors: Array, columns: Array) -> bool:
-    model = trainer.model(task, averaged=False)
-    before = task.term.run(_core.Link.loss, model)
-    coefficients, intercepts = task.data.unpack(model)
+def _shrinking_pays(problem: Problem, trainer: Trainer, factors: Array, columns: Array) -> bool:
+    model = trainer.model(problem, averaged=False)
+    before = problem.term.loss(model)
+    coefficients, intercepts = problem.data.unpack(model)
     change = coefficients[:, columns] * (factors - 1)
     coefficients[:, columns] *= factors
     intercepts -= change @ trainer.means[columns]
-    gross = task.stiffness * (_GROSS_ERROR * task.score_scale) ** 2 / 2
-    return not before - task.term.run(_core.Link.loss, model) <= gross
+    gross = problem.typical_curvature * (_GROSS_ERROR * problem.score_scale) ** 2 / 2
+    return not before - problem.term.loss(model) <= gross
 
 
 def _writable(data: dict[str, Any]) -> dict[str, Any]:

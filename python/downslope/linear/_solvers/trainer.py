@@ -14,17 +14,21 @@ from downslope._engine.parameter import new_clock
 from downslope._engine.rules import PRESETS
 from downslope._engine.sets import built_in
 from downslope._engine.settings import PER_ARRAY_DEFAULTS, LearningRate, Settings
-from downslope.linear._task import Task
+from downslope.linear._problem.problem import Problem
 
 # An adaptive rule's automatic rate, as the change in the scores that its first step may cause.
 # RMSProp's first steps are ten times its rate, and AdaGrad's soon fall far below it.
 _FIRST_STEP = {"adagrad": 2.0, "rmsprop": 0.1, "adam": 0.3}
 ROWS_TO_CENTRE = 8  # With fewer, a feature can look constant by chance.
+# The largest eigenvalue is needed to within a factor of two, which these give.
+_SAMPLED_ROWS, _POWER_STEPS = 2000, 6
+_RECENT_WEIGHT = 4.0  # `average=True` weights step t by about t³.
+_LEAST_SQUARE = 1e-200  # Keeps the square of a feature's unit finite.
 _SLICE = 2**24  # Entries between two chances for Ctrl-C.
 
 
 @dataclass(frozen=True)
-class Plan:
+class MinibatchSettings:
     rule: str
     lr: LearningRate | None  # None is automatic.
     batch_size: int
@@ -37,26 +41,30 @@ class Trainer:
     Arrays are (outputs, columns + 1) models, whose intercepts belong to the centred features.
     """
 
-    def __init__(self, plan: Plan, task: Task, start: Array) -> None:
-        self.plan, self._order = plan, task.data.order
+    def __init__(self, settings: MinibatchSettings, problem: Problem, start: Array) -> None:
+        self.settings, self._order = settings, problem.data.order
         self.rate, self.rows_seen, self._samples = 1.0, 0, 0
-        self.means, self._centred = np.zeros(task.data.columns), np.zeros(0, np.int64)
-        self.units = np.ones(task.data.columns)
-        self.restart(task, start)
+        self.means, self._centred = np.zeros(problem.data.columns), np.zeros(0, np.int64)
+        self.units = np.ones(problem.data.columns)
+        self.restart(problem, start)
 
     def to_data(self) -> dict[str, Any]:
         iterate, average, _, metric, *state = self._arrays
         arrays = {"iterate": iterate, "average": average, "metric": metric, "state": state}
         counts = {"clock": self._clock[:2], "rows_seen": self.rows_seen, "samples": self._samples}
         columns = {"means": self.means, "centred": self._centred, "units": self.units}
-        layout = {"plan": dict(vars(self.plan)), "order": self._order, "rate": self.rate}
+        layout = {"plan": dict(vars(self.settings)), "order": self._order, "rate": self.rate}
         return arrays | counts | columns | layout
 
     @classmethod
     def from_data(cls, data: dict[str, Any]) -> "Trainer":
         """The arrays are copied, since joblib may hand them over as read-only maps."""
         self = cls.__new__(cls)
-        self.plan, self._order, self.rate = Plan(**data["plan"]), data["order"], data["rate"]
+        self.settings, self._order, self.rate = (
+            MinibatchSettings(**data["plan"]),
+            data["order"],
+            data["rate"],
+        )
         self.rows_seen, self._samples = data["rows_seen"], data["samples"]
         self._clock = new_clock()
         self._clock[:2] = data["clock"]
@@ -69,150 +77,158 @@ class Trainer:
         ]
         return self
 
-    def restart(self, task: Task, start: Array) -> None:
+    def restart(self, problem: Problem, start: Array) -> None:
         self._clock = new_clock()
         # The iterate, its average, the gradient, the metric, and the rule's state.
-        states = PRESETS[self.plan.rule].kernel.states
-        self._arrays = [np.zeros(task.size) for _ in range(4 + len(states))]
-        self.move_to(task, start)
-        self._reset_metric(task)
+        states = PRESETS[self.settings.rule].kernel.states
+        self._arrays = [np.zeros(problem.size) for _ in range(4 + len(states))]
+        self.move_to(problem, start)
+        self._reset_metric(problem)
 
-    def move_to(self, task: Task, model: Array) -> None:
+    def move_to(self, problem: Problem, model: Array) -> None:
         """Go on from the nearest point of the set to `model`, with a new average."""
-        self.take_order(task)
+        self.take_order(problem)
         self._samples = 0
         for own in self._arrays[:2]:
             own[...] = model
-        self._project(task)
-        self._shift(task, self.means)
+        self._project(problem)
+        self._shift(problem, self.means)
 
-    def _project(self, task: Task) -> None:
-        for model in self._arrays[:2] if task.project is not None else ():
-            w = task.data.unpack(model)[0]
-            w[...] = nearest_point(task.project, w.reshape(task.set_shape))  # type: ignore[arg-type]
+    def _project(self, problem: Problem) -> None:
+        for model in self._arrays[:2] if problem.penalty.project is not None else ():
+            w = problem.data.unpack(model)[0]
+            w[...] = nearest_point(problem.penalty.project, w.reshape(problem.penalty.set_shape))  # type: ignore[arg-type]
 
-    def _shift(self, task: Task, means: Array) -> None:
+    def _shift(self, problem: Problem, means: Array) -> None:
         for model in self._arrays[:2]:
-            coefficients, intercepts = task.data.unpack(model)
+            coefficients, intercepts = problem.data.unpack(model)
             intercepts += np.einsum("kj,j->k", coefficients, means)
 
-    def _reset_metric(self, task: Task) -> None:
+    def _reset_metric(self, problem: Problem) -> None:
         """A coefficient that no row has touched feels the penalty as under plain SGD."""
-        if self.plan.rule not in _FIRST_STEP or self._clock[0] == 0:
-            task.data.unpack(self._arrays[3])[0][...] = self.units**2
+        if self.settings.rule not in _FIRST_STEP or self._clock[0] == 0:
+            problem.data.unpack(self._arrays[3])[0][...] = self.units**2
 
-    def take_order(self, task: Task) -> None:
+    def take_order(self, problem: Problem) -> None:
         """A stream may change between dense and sparse."""
-        if self._order != task.data.order:
+        if self._order != problem.data.order:
             for model in self._arrays:
-                old = model[: -task.outputs].reshape((task.outputs, -1), order=self._order)
-                model[: -task.outputs] = old.flatten(task.data.order)
-            self._order = task.data.order
+                old = model[: -problem.outputs].reshape((problem.outputs, -1), order=self._order)
+                model[: -problem.outputs] = old.flatten(problem.data.order)
+            self._order = problem.data.order
 
-    def model(self, task: Task, averaged: bool = True) -> Array:
-        self.take_order(task)
+    def model(self, problem: Problem, averaged: bool = True) -> Array:
+        self.take_order(problem)
         model = self._arrays[1 if averaged and self._samples else 0].copy()
-        coefficients, intercepts = task.data.unpack(model)
+        coefficients, intercepts = problem.data.unpack(model)
         intercepts -= np.einsum("kj,j->k", coefficients, self.means)
         return model
 
-    def tune(self, task: Task) -> None:
+    def tune(self, problem: Problem) -> None:
         """Choose the features' units and centres, and from those a rate that is just stable."""
-        if self.plan.lr is not None:
+        if self.settings.lr is not None:
             return
-        if np.count_nonzero(task.weights) >= ROWS_TO_CENTRE:
-            self.centre_on(task, *task.centre)
-        squares = task.columns.entry_squares(self.means)
-        self.set_units(task, measured := np.flatnonzero(squares), units_for(squares[measured]))
-        self.choose_rate(task, self.top_eigenvalue(task))
+        if np.count_nonzero(problem.weights) >= ROWS_TO_CENTRE:
+            self.centre_on(problem, *problem.centre)
+        squares = problem.moments.entry_squares(self.means)
+        self.set_units(problem, measured := np.flatnonzero(squares), units_for(squares[measured]))
+        self.choose_rate(problem, self.top_eigenvalue(problem))
 
-    def centre_on(self, task: Task, means: Array, centred: Array) -> None:
-        self._shift(task, means - self.means)
+    def centre_on(self, problem: Problem, means: Array, centred: Array) -> None:
+        self._shift(problem, means - self.means)
         self.means, self._centred = means, centred
 
-    def set_units(self, task: Task, columns: Array, units: Array) -> None:
+    def set_units(self, problem: Problem, columns: Array, units: Array) -> None:
         self.units[columns] = units
-        if self.plan.rule not in _FIRST_STEP or self._clock[0] == 0:
-            task.data.unpack(self._arrays[3])[0][:, columns] = units**2
+        if self.settings.rule not in _FIRST_STEP or self._clock[0] == 0:
+            problem.data.unpack(self._arrays[3])[0][:, columns] = units**2
 
-    def scale_gradients(self, task: Task, factor: Array | float, columns: Array | None) -> None:
+    def scale_gradients(
+        self, problem: Problem, factor: Array | float, columns: Array | None
+    ) -> None:
         """Give the rule the state of gradients `factor` times as large, in some columns or all."""
         for state, array in zip(
-            PRESETS[self.plan.rule].kernel.states, self._arrays[4:], strict=True
+            PRESETS[self.settings.rule].kernel.states, self._arrays[4:], strict=True
         ):
             if columns is None:
                 array *= factor**state.degree
             else:
-                task.data.unpack(array)[0][:, columns] *= factor**state.degree
+                problem.data.unpack(array)[0][:, columns] *= factor**state.degree
 
-    def scale_coefficients(self, task: Task, factors: Array, columns: Array) -> None:
+    def scale_coefficients(self, problem: Problem, factors: Array, columns: Array) -> None:
         for model in self._arrays[:2]:
-            task.data.unpack(model)[0][:, columns] *= factors
-        self._project(task)
+            problem.data.unpack(model)[0][:, columns] *= factors
+        self._project(problem)
 
     def choose_rate(
-        self, task: Task, top: float, typical: float | None = None, weight: float = 1.0
+        self, problem: Problem, top: float, typical: float | None = None, weight: float = 1.0
     ) -> None:
         """`typical` is the mean squared norm of a stream's rows in these units.
 
         `weight` is as for `epoch`.
         """
-        adaptive, count = self.plan.rule in _FIRST_STEP, int(np.count_nonzero(task.weights))
+        adaptive, count = self.settings.rule in _FIRST_STEP, int(np.count_nonzero(problem.weights))
         if typical is None or not adaptive:
-            norms = task.data.matrix.row_norms(self.units**2, self.means) + task.fit_intercept
-            typical = max(typical or 0, weight * task.mean(norms))
+            norms = problem.data.by_row.row_norms(self.units**2, self.means) + problem.fit_intercept
+            typical = max(typical or 0, weight * problem.mean(norms))
         typical = typical or 1.0
         top = max(top, typical / count)  # No sample of the rows has less.
         if adaptive:
-            self.rate = _FIRST_STEP[self.plan.rule] * task.score_scale / math.sqrt(typical * top)
+            self.rate = (
+                _FIRST_STEP[self.settings.rule] * problem.score_scale / math.sqrt(typical * top)
+            )
             return
         # A loss whose slope has no bound blows up on its largest row. The others only jitter.
-        largest = float(np.max(norms * task.weights)) * count * weight
-        noise = max(largest, typical) if task.loss.steepest == math.inf else typical
-        momentum = PRESETS[self.plan.rule].settings.get("momentum", 0)
-        noise /= min(self.plan.batch_size, count) * (1 - momentum)
-        self.rate = 1 / (task.stiffness * (top * max(weight, 1) + noise))
+        largest = float(np.max(norms * problem.weights)) * count * weight
+        noise = max(largest, typical) if problem.loss.max_slope == math.inf else typical
+        momentum = PRESETS[self.settings.rule].settings.get("momentum", 0)
+        noise /= min(self.settings.batch_size, count) * (1 - momentum)
+        self.rate = 1 / (problem.typical_curvature * (top * max(weight, 1) + noise))
 
-    def top_eigenvalue(self, task: Task) -> float:
+    def top_eigenvalue(self, problem: Problem) -> float:
         """Of the second moments of the centred, scaled rows, by the power method on a sample."""
-        rows = np.flatnonzero(task.weights)
-        rows = rows[:: 1 + len(rows) // 2000].copy()
-        ones = np.ones(task.data.rows)
-        term = _core.DataTerm(task.data.matrix, "squared", 0, 1, 0 * ones, ones / len(rows))
-        v, length = np.ones(task.data.columns + 1), 0.0
-        for _ in range(6):
+        rows = np.flatnonzero(problem.weights)
+        rows = rows[:: 1 + len(rows) // _SAMPLED_ROWS].copy()
+        ones = np.ones(problem.data.rows)
+        term = _core.DataTerm(
+            problem.data.by_row, _core.Targets("squared", 0, 1, 0 * ones, ones / len(rows), None)
+        )
+        v, length = np.ones(problem.data.columns + 1), 0.0
+        for _ in range(_POWER_STEPS):
             model, image = v / _core.distance(v), np.zeros_like(v)
             model[:-1] *= self.units
-            model[-1] = model[-1] * task.fit_intercept - _core.dot(model[:-1], self.means)
-            term.run(_core.Link.loss, model, image, rows)
+            model[-1] = model[-1] * problem.fit_intercept - _core.dot(model[:-1], self.means)
+            term.loss(model, image, rows)
             v = np.append((image[:-1] - image[-1] * self.means) * self.units, image[-1])
-            v[-1] *= task.fit_intercept
+            v[-1] *= problem.fit_intercept
             if (length := _core.distance(v)) == 0:
                 break
         return length or 1.0
 
-    def epoch(self, task: Task, rows: Array, factor: float, weight: float = 1.0) -> None:
+    def epoch(self, problem: Problem, rows: Array, factor: float, weight: float = 1.0) -> None:
         """One pass over these rows, in their order, at `factor` times the automatic rate.
 
         `weight` is their mean weight over that of the whole stream. It scales loss and penalty.
         """
-        self.take_order(task)
-        size, data = min(self.plan.batch_size, len(rows)), task.data
+        self.take_order(problem)
+        size, data = min(self.settings.batch_size, len(rows)), problem.data
         per_batch = size * max(data.stored / data.rows, 1)
         # Averaging reads every coefficient, so it samples as often as the batches pay for that.
         every = math.ceil(data.columns / per_batch) if data.is_sparse else 1
-        work = per_batch + (0 if task.is_separable else data.columns)
-        span, project = size * math.ceil(_SLICE / work / task.outputs), self._set(task)
-        preset = PRESETS[self.plan.rule]
+        work = per_batch + (0 if problem.penalty.is_separable else data.columns)
+        span, project = size * math.ceil(_SLICE / work / problem.outputs), self._set(problem)
+        preset = PRESETS[self.settings.rule]
         group = Settings(preset.rule, {**PER_ARRAY_DEFAULTS, **preset.settings}).group
+        penalty = problem.penalty
+        cumulative = np.zeros(2 * problem.size) if penalty.l1 and penalty.is_separable else None
         for first in range(0, len(rows), span):
             part, taken = rows[first : first + span], int(self._clock[0])
             steps = range(taken, taken + math.ceil(len(part) / size))
-            if callable(lr := self.plan.lr):
+            if callable(lr := self.settings.lr):
                 rates = np.array([number(f"lr({t})", lr(t), at_least=0) for t in steps])
             else:
                 rates = np.full(len(steps), self.rate * factor if lr is None else lr)
-            task.term.descend(
+            problem.term.descend(
                 part,
                 size,
                 weight * len(rows),
@@ -220,9 +236,11 @@ class Trainer:
                 self._average_weights(steps, every),
                 group,
                 self._clock,
-                weight * task.l1,
-                weight * task.l2,
-                task.fit_intercept,
+                weight * penalty.l1,
+                weight * penalty.l2,
+                penalty.factors,
+                cumulative,
+                problem.fit_intercept,
                 self._arrays,
                 self.units,
                 self.means,
@@ -232,27 +250,30 @@ class Trainer:
         self.rows_seen += len(rows)
 
     def _average_weights(self, steps: range, every: int) -> Array:
-        average, weights = self.plan.average, np.zeros(len(steps))
+        average, weights = self.settings.average, np.zeros(len(steps))
         if average is False:
             return weights
         if isinstance(average, Average):
             wanted = np.array([average._weight(t + 1) for t in steps])
         else:  # Polynomial decay (Shamir and Zhang, 2013), which forgets the first iterates.
-            wanted = 4 / (np.array(steps) + 4.0)
+            wanted = _RECENT_WEIGHT / (np.array(steps) + _RECENT_WEIGHT)
         firsts = np.arange(0, len(steps), every)
         lasts = np.minimum(firsts + every, len(steps)) - 1
         weights[lasts] = 1 - np.multiply.reduceat(1 - wanted, firsts)
         self._samples += int(np.count_nonzero(weights))
         return weights
 
-    def _set(self, task: Task) -> Any:
-        if task.project is None:
+    def _set(self, problem: Problem) -> Any:
+        if problem.penalty.project is None:
             return None
-        w, metric = (task.data.unpack(self._arrays[k])[0].reshape(task.set_shape) for k in (0, 3))
-        if known := built_in(task.project):
+        w, metric = (
+            problem.data.unpack(self._arrays[k])[0].reshape(problem.penalty.set_shape)
+            for k in (0, 3)
+        )
+        if known := built_in(problem.penalty.project):
             return known._fit(w)
         old = w.copy()
-        project = OwnProjection(task.project, w, metric, lambda: old)
+        project = OwnProjection(problem.penalty.project, w, metric, lambda: old)
 
         def project_and_remember() -> None:
             project()
@@ -262,8 +283,8 @@ class Trainer:
 
 
 def units_for(squares: Array) -> Array:
-    """What brings entries of these mean squares to 1. The floor keeps the unit's square finite."""
-    return np.asarray(1 / np.sqrt(np.maximum(squares, 1e-200)))
+    """What brings entries of these mean squares to 1."""
+    return np.asarray(1 / np.sqrt(np.maximum(squares, _LEAST_SQUARE)))
 
 
 def diverged(lr: object) -> FloatingPointError:

@@ -1,0 +1,134 @@
+"""What the classes with scikit-learn's names share.
+
+Each is a subclass of its namesake, so it has the arguments, defaults, checks and predictions of the
+installed scikit-learn. It replaces `fit`, and says in `_recipe` what its arguments mean.
+"""
+
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from sklearn.base import is_classifier
+
+from downslope._engine.checks import Array
+from downslope.linear._estimators import inputs as reading
+from downslope.linear._estimators.base import Drafted
+from downslope.linear._estimators.inputs import Inputs
+from downslope.linear._problem.data import SMALL
+from downslope.linear._problem.losses import Loss
+from downslope.linear._problem.penalty import Penalty
+from downslope.linear._problem.problem import Problem
+from downslope.linear._solvers.base import Start
+from downslope.linear._solvers.choice import choose
+from downslope.linear._solvers.driver import Run
+from downslope.linear._solvers.paths import Effort
+from downslope.sets import NonNegative
+from downslope.solve import progress_bar
+
+# scikit-learn's `tol` often bounds a gradient, and then leaves more digits of the coefficients
+# right than one on the objective does. Small problems are solved this far, which takes no time to
+# speak of.
+_SMALL_PROBLEM_AIM = 1e-12
+DEFAULT_MAX_ITER = 1000  # For a class that has no limit of its own.
+
+
+class Recipe(NamedTuple):
+    """An estimator's arguments in the terms of `LinearClassifier` and `LinearRegressor`."""
+
+    loss: Loss
+    alpha: float
+    l1_ratio: float = 0.0
+    of_sum: bool = (
+        False  # Whether alpha stands beside the weighted sum of the losses, not their mean.
+    )
+    solver: str = "auto"
+
+
+def plain_penalty(shape: tuple[int, int], positive: bool) -> Penalty:
+    """Of no strength as yet."""
+    return Penalty(shape, 0, 0, None, NonNegative() if positive else None)
+
+
+def effort_for(problem: Problem, tol: float, max_iter: int | None, random_state: Any) -> Effort:
+    aim = min(tol, _SMALL_PROBLEM_AIM) if problem.stored < SMALL else tol
+    # Without a seed the result still repeats, as that of scikit-learn's default solvers does.
+    seed = 0 if random_state is None else reading.seed_from(random_state)
+    return Effort(tol, aim, DEFAULT_MAX_ITER if max_iter is None else max(max_iter, 1), seed)
+
+
+class Namesake(Drafted):
+    _takes_several_targets = False
+    # What the subclass's namesake provides.
+    _validate_params: Any
+    fit_intercept: bool
+    coef_: Array
+    intercept_: Any
+    n_iter_: Any
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Fit the model, and return it. If that fails, the estimator stays as it was.
+
+        X: The features, of shape (rows, features), dense or sparse.
+        y: The targets or labels.
+        sample_weight: A weight for each row, or None.
+        """
+        draft = self._draft()
+        draft._validate_params()
+        options = {
+            "y_numeric": not is_classifier(self),
+            "multi_output": self._takes_several_targets,
+        }
+        draft._fit(reading.read(draft, X, y, sample_weight, **options))
+        self._adopt(draft)
+        return self
+
+    def _recipe(self) -> Recipe:
+        raise NotImplementedError
+
+    def _fit(self, inputs: Inputs) -> None:
+        recipe = self._recipe()
+        self._store([self._solve(self._problem(inputs, recipe.loss), recipe)])
+
+    def _problem(self, inputs: Inputs, loss: Loss) -> Problem:
+        if is_classifier(self):
+            inputs, outputs = reading.encode_classes(inputs, self.classes_, self.class_weight)  # type: ignore[attr-defined]
+        else:
+            y, outputs = reading.read_targets(inputs.y, loss)
+            inputs = inputs._replace(y=y)
+        penalty = plain_penalty((outputs, inputs.data.columns), getattr(self, "positive", False))
+        return reading.make_problem(inputs, loss, penalty, self.fit_intercept)
+
+    def _effort(self, problem: Problem) -> Effort:
+        arguments = vars(self)
+        return effort_for(
+            problem, arguments["tol"], arguments.get("max_iter"), arguments.get("random_state")
+        )
+
+    def _solve(self, problem: Problem, recipe: Recipe, start: Array | None = None) -> Run:
+        alpha = float(recipe.alpha) / (problem.weight_sum if recipe.of_sum else 1)
+        problem = problem.with_penalty(problem.penalty.at_strength(alpha, float(recipe.l1_ratio)))
+        if getattr(self, "warm_start", False):
+            start = reading.last_model(self, problem)
+        tol, aim, max_iter, seed = self._effort(problem)
+        run = Run(problem, Start(start), aim, seed, choose(recipe.solver, problem, None))
+        with progress_bar(bool(getattr(self, "verbose", False)), None, "it") as advance_bar:
+            run.iterate(max_iter, lambda run: advance_bar(objective=run.objective, gap=run.gap))
+        run.warn_unless_within(tol, stacklevel=4)
+        return run
+
+    def _store(self, runs: list[Run]) -> None:
+        """The runs' outputs follow each other."""
+        w, b = map(
+            np.concatenate, zip(*(run.problem.data.unpack(run.model) for run in runs), strict=True)
+        )
+        self._store_model(w, b, runs[0].problem.data.X.dtype)
+        self.n_iter_ = max(run.iterations for run in runs)
+
+    def _store_model(self, w: Array, b: Array, dtype: Any) -> None:
+        self.coef_, self.intercept_ = np.ascontiguousarray(w, dtype), b.astype(dtype)
+        if not is_classifier(self):
+            self.intercept_ = (
+                (self.intercept_[0] if len(b) == 1 else self.intercept_)
+                if self.fit_intercept
+                else 0.0
+            )
+            self.coef_ = self.coef_[0] if len(b) == 1 else self.coef_

@@ -1,0 +1,235 @@
+"""The regressors with scikit-learn's names."""
+
+import math
+from typing import Any, Self
+
+import numpy as np
+import sklearn
+from sklearn import linear_model
+from sklearn.metrics import d2_tweedie_score
+from sklearn.utils.validation import check_is_fitted
+
+from downslope._engine.checks import Array
+from downslope.linear._estimators import inputs as reading
+from downslope.linear._estimators.inputs import Inputs
+from downslope.linear._estimators.namesake import Namesake, Recipe, effort_for
+from downslope.linear._estimators.path_functions import enet_path, lasso_path
+from downslope.linear._problem import losses
+from downslope.linear._problem.problem import Problem
+from downslope.linear._solvers.driver import Run
+from downslope.linear._solvers.gram import least_norm_solution
+from downslope.linear._solvers.paths import Effort
+
+# From this release on, `LinearRegression` drops singular values below `tol` times the largest.
+_CUTS_AT_TOL = tuple(map(int, sklearn.__version__.split(".")[:2])) >= (1, 9)
+_LSQR_TOL = 1e-6  # scikit-learn's, in the releases in which `LinearRegression` has no `tol`.
+# For the classes whose namesakes are exact, and which have no tolerance to take over.
+_EXACT_TOL = 1e-6
+
+
+class ElasticNet(Namesake, linear_model.ElasticNet):  # type: ignore[misc]
+    """Minimizes ½·mean(r²) + alpha·(l1_ratio·‖w‖₁ + ½(1 - l1_ratio)·‖w‖²) (Zou and Hastie, 2005).
+
+    The arguments and attributes are those of `sklearn.linear_model.ElasticNet`. `tol` bounds the
+    duality gap as a share of the objective. `precompute`, `selection` and `copy_X` change nothing.
+
+    >>> ds.linear.ElasticNet(alpha=0.1).fit([[0], [1], [2]], [0, 1, 2]).coef_.round(3)
+    array([0.86])
+    """
+
+    _takes_several_targets = True
+    path = staticmethod(enet_path)
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, check_input: bool = True) -> Self:
+        """As `Ridge.fit`. The input is always checked, whatever `check_input` says."""
+        return super().fit(X, y, sample_weight)
+
+    def _recipe(self) -> Recipe:
+        return Recipe(losses.SQUARED, self.alpha, self.l1_ratio)
+
+    def _store(self, runs: list[Run]) -> None:
+        super()._store(runs)
+        (run,), outputs = runs, runs[0].problem.outputs
+        # The targets share their iterations, and the gap of their sum bounds that of each.
+        self.dual_gap_ = run.gap if outputs == 1 else np.full(outputs, run.gap)
+        self.n_iter_ = run.iterations if outputs == 1 else [run.iterations] * outputs
+
+
+class Lasso(ElasticNet, linear_model.Lasso):  # type: ignore[misc]
+    """Minimizes ½·mean(r²) + alpha·‖w‖₁ (Tibshirani, 1996).
+
+    The arguments and attributes are those of `sklearn.linear_model.Lasso`. See `ElasticNet`.
+
+    >>> ds.linear.Lasso(alpha=0.1).fit([[0, 1], [1, 1], [2, 1]], [0, 1, 2]).coef_.round(3)
+    array([0.85, 0.  ])
+    """
+
+    path = staticmethod(lasso_path)
+
+
+class Ridge(Namesake, linear_model.Ridge):  # type: ignore[misc]
+    """Minimizes Σr² + alpha·‖w‖² (Hoerl and Kennard, 1970).
+
+    The arguments and attributes are those of `sklearn.linear_model.Ridge`. `solver` and `copy_X`
+    change nothing, and `solver_` has one of `LinearRegressor`'s names.
+
+    >>> ds.linear.Ridge(alpha=2).fit([[0], [1], [2]], [0, 1, 2]).coef_.round(3)
+    array([0.5])
+    """
+
+    _takes_several_targets = True
+
+    def _effort(self, problem: Problem) -> Effort:
+        # `tol` bounds a residual, and the objective's error is its square.
+        return effort_for(problem, self.tol**2, self.max_iter, self.random_state)
+
+    def _fit(self, inputs: Inputs) -> None:
+        problem = self._problem(inputs, losses.SQUARED)
+        alphas = reading.finite_values("alpha", self.alpha).ravel()
+        if len(alphas) not in (1, problem.outputs) or (alphas < 0).any():
+            raise ValueError(
+                f"alpha must be one number or {problem.outputs}, for the targets, and not negative"
+            )
+        is_direct = not (self.positive or inputs.data.is_sparse) and alphas.all()
+        recipe = Recipe(losses.SQUARED, 0, of_sum=True, solver="direct" if is_direct else "auto")
+        parts = zip([problem] if len(alphas) == 1 else problem.binary_parts, alphas, strict=True)
+        runs = [self._solve(part, recipe._replace(alpha=alpha)) for part, alpha in parts]
+        self._store(runs)
+        self.solver_ = runs[0].name
+        self.n_iter_ = None if self.solver_ == "direct" else np.full(problem.outputs, self.n_iter_)
+        if self.fit_intercept and inputs.y.ndim == 2:
+            self.intercept_ = np.atleast_1d(self.intercept_)
+
+
+class LinearRegression(Namesake, linear_model.LinearRegression):  # type: ignore[misc]
+    """Minimizes Σr². Of several solutions it takes the one with the shortest coefficients.
+
+    The arguments and attributes are those of `sklearn.linear_model.LinearRegression`. `n_jobs` and
+    `copy_X` change nothing.
+
+    >>> ds.linear.LinearRegression().fit([[0, 0], [1, 1], [2, 2]], [1, 3, 5]).coef_.round(3)
+    array([1., 1.])
+    """
+
+    _takes_several_targets = True
+
+    def _effort(self, problem: Problem) -> Effort:
+        return effort_for(problem, _EXACT_TOL**2, None, None)
+
+    def _fit(self, inputs: Inputs) -> None:
+        problem, data = self._problem(inputs, losses.SQUARED), inputs.data
+        if self.positive:
+            model = self._solve(problem, Recipe(losses.SQUARED, 0)).model
+        else:
+            rounding = max(data.X.shape) * float(np.finfo(data.X.dtype).eps)
+            cutoff = getattr(self, "tol", _LSQR_TOL) if _CUTS_AT_TOL or data.is_sparse else rounding
+            model, values = least_norm_solution(problem, cutoff)
+            if values is not None:
+                self.rank_ = int(np.count_nonzero(values > cutoff * values[0]))
+                self.singular_ = (values * math.sqrt(problem.weight_sum)).astype(data.X.dtype)
+        self._store_model(*data.unpack(model), data.X.dtype)
+        if inputs.y.ndim == 2:
+            self.coef_ = np.atleast_2d(self.coef_)
+            self.intercept_ = np.atleast_1d(self.intercept_) if self.fit_intercept else 0.0
+
+
+class QuantileRegressor(Namesake, linear_model.QuantileRegressor):  # type: ignore[misc]
+    """Minimizes the mean pinball loss + alpha·‖w‖₁ (Koenker and Bassett, 1978).
+
+    The arguments and attributes are those of `sklearn.linear_model.QuantileRegressor`. `solver`
+    changes nothing, and `solver_options` are refused, since no linear program is solved.
+
+    >>> model = ds.linear.QuantileRegressor(alpha=0).fit([[0], [1], [2], [3], [4]], [0, 1, 9, 3, 4])
+    >>> model.coef_.round(3)
+    array([1.])
+    """
+
+    def _recipe(self) -> Recipe:
+        if self.solver_options:
+            raise ValueError(
+                "solver_options are for SciPy's linprog, which is not used; leave them out"
+            )
+        return Recipe(losses.quantile(self.quantile), self.alpha, 1)
+
+    def _effort(self, problem: Problem) -> Effort:
+        return effort_for(problem, _EXACT_TOL, None, None)
+
+    def _store_model(self, w: Array, b: Array, dtype: Any) -> None:
+        super()._store_model(w, b, np.float64)
+
+
+class _Tweedie(Namesake):
+    """scikit-learn's own predictions rest on a private attribute that its `fit` sets."""
+
+    alpha: float
+
+    def _power_and_link(self) -> tuple[float, str]:
+        raise NotImplementedError
+
+    def _recipe(self) -> Recipe:
+        power, link = self._power_and_link()
+        if link == "identity" and power != 0:
+            raise ValueError(
+                f"link='identity' is offered for power=0 alone, not {power}; use link='log'"
+            )
+        loss = losses.SQUARED if link == "identity" else losses.TweedieLoss.of_power(power)
+        return Recipe(loss, self.alpha, getattr(self, "l1_ratio", 0))
+
+    def predict(self, X: Any) -> Array:
+        """The mean of the distribution for each row of X."""
+        check_is_fitted(self)
+        data = reading.read_features(self, X)
+        scores = data.scores(np.atleast_2d(self.coef_), np.atleast_1d(self.intercept_))[:, 0]
+        return (
+            self._recipe().loss.prediction(scores).astype(np.result_type(data.X.dtype, self.coef_))
+        )
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """D², the share of y's deviance that the model explains from X."""
+        power = self._power_and_link()[0]
+        return float(d2_tweedie_score(y, self.predict(X), sample_weight=sample_weight, power=power))
+
+
+class PoissonRegressor(_Tweedie, linear_model.PoissonRegressor):  # type: ignore[misc]
+    """Minimizes half the mean Poisson deviance + ½·alpha·‖w‖² (Nelder and Wedderburn, 1972).
+
+    The arguments and attributes are those of `sklearn.linear_model.PoissonRegressor`. `tol` bounds
+    the objective's relative error, and `solver` changes nothing.
+
+    >>> ds.linear.PoissonRegressor(alpha=0).fit([[0], [1]], [2, 6]).predict([[2]]).round(3)
+    array([18.])
+    """
+
+    def _power_and_link(self) -> tuple[float, str]:
+        return 1, "log"
+
+
+class GammaRegressor(_Tweedie, linear_model.GammaRegressor):  # type: ignore[misc]
+    """Minimizes half the mean gamma deviance + ½·alpha·‖w‖² (Nelder and Wedderburn, 1972).
+
+    The arguments and attributes are those of `sklearn.linear_model.GammaRegressor`. `tol` bounds
+    the objective's relative error, and `solver` changes nothing.
+
+    >>> ds.linear.GammaRegressor(alpha=0).fit([[0], [1]], [2, 6]).predict([[2]]).round(3)
+    array([18.])
+    """
+
+    def _power_and_link(self) -> tuple[float, str]:
+        return 2, "log"
+
+
+class TweedieRegressor(_Tweedie, linear_model.TweedieRegressor):  # type: ignore[misc]
+    """Minimizes half the mean Tweedie deviance + ½·alpha·‖w‖² (Jørgensen, 1987).
+
+    The arguments and attributes are those of `sklearn.linear_model.TweedieRegressor`. `tol` bounds
+    the objective's relative error, and `solver` changes nothing. The identity link is refused
+    unless `power` is 0.
+
+    >>> model = ds.linear.TweedieRegressor(power=1.5, alpha=0).fit([[0], [0], [1]], [0, 4, 6])
+    >>> model.predict([[0], [1]]).round(3)
+    array([2., 6.])
+    """
+
+    def _power_and_link(self) -> tuple[float, str]:
+        automatic = "identity" if self.power <= 0 else "log"
+        return self.power, automatic if self.link == "auto" else self.link

@@ -1,0 +1,212 @@
+"""The matrix of features, as the kernels read it: by row, or by column."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from downslope import _core
+from downslope._engine.checks import FLOATS, Array, Order, packed
+
+# Values below this can be squared and added up.
+LARGEST_VALUE = 1e150
+# Stored entries, below which exactness costs nothing and threads gain nothing.
+SMALL = 2**18
+
+_MESSAGES = {
+    _core.Defect.row_starts: "X is a malformed {form} matrix: indptr must rise from 0 to len(data)",
+    _core.Defect.column_index: "X is a malformed {form} matrix: a {minor} index is out of range",
+    _core.Defect.not_finite: (
+        "Input X contains NaN, infinity or a value too large to square (above 1e150); "
+        "impute or drop those entries"
+    ),
+}
+
+
+def check_structure(X: Any) -> None:
+    """SciPy trusts a sparse matrix when it converts one, and would crash on a malformed one."""
+    if not sparse.issparse(X) or X.ndim != 2:
+        return
+    if X.format == "coo":
+        type(X)((X.data, (X.row, X.col)), X.shape)
+    elif X.format == "bsr" or (X.format in ("csr", "csc") and X.dtype not in FLOATS):
+        if X.indptr[0] != 0 or (X.indptr[1:] < X.indptr[:-1]).any():  # SciPy's check can skip this.
+            raise ValueError(f"X is a malformed {X.format.upper()} matrix: indptr must rise from 0")
+        type(X)((X.data, X.indices, X.indptr), X.shape).check_format(full_check=True)
+
+
+def _has_contiguous_rows(X: Array) -> bool:
+    return bool(X.flags.aligned and (X.strides[1] == X.itemsize or X.shape[1] == 1))
+
+
+def _bind(X: Any) -> _core.Matrix:
+    """The rows of an array or a CSR matrix, or the columns of a CSC matrix."""
+    if not sparse.issparse(X):
+        return _core.Matrix(X, None, None, *X.shape)
+    major, minor = X.shape if X.format == "csr" else X.shape[::-1]
+    if X.indptr.shape != (major + 1,) or X.indices.shape != X.data.shape:
+        raise ValueError(
+            f"X is a malformed {X.format.upper()} matrix: its arrays have the wrong lengths"
+        )
+    index = np.int32 if X.indices.dtype == X.indptr.dtype == np.int32 else np.int64
+    indices = packed(X.indices, index), packed(X.indptr, index)
+    return _core.Matrix(packed(X.data, X.dtype), *indices, major, minor)
+
+
+class Data:
+    """A float32 or float64 array, or a CSR or CSC matrix, which is read as it lies in memory.
+
+    Products and single columns come from either layout. `by_row` copies data that lie by column.
+    """
+
+    def __init__(self, X: Any) -> None:
+        if X.dtype not in FLOATS:  # scikit-learn leaves the dtype of a sparse data frame alone.
+            X = X.astype(np.float64)
+        self.rows, self.columns = X.shape
+        self.is_sparse = sparse.issparse(X)
+        # How a model keeps its (outputs, columns) coefficients.
+        self.order: Order = "F" if self.is_sparse else "C"
+        if self.is_sparse:
+            self._lies_by_column = X.format == "csc"
+        else:
+            self._lies_by_column = not _has_contiguous_rows(X) and _has_contiguous_rows(X.T)
+            X = X if self._lies_by_column or _has_contiguous_rows(X) else np.array(X, order="C")
+        self._view = _bind(X.T if self._lies_by_column and not self.is_sparse else X)
+        if self._view.defect is _core.Defect.repeated_column:
+            X = X.copy()
+            X.sum_duplicates()
+            self._view = _bind(X)
+        if self._view.defect is not _core.Defect.none:
+            form, minor = ("CSC", "row") if self._lies_by_column else ("CSR", "column")
+            raise ValueError(_MESSAGES[self._view.defect].format(form=form, minor=minor))
+        self.X = X
+        self.stored: int = X.data.size if self.is_sparse else X.size
+
+    @cached_property
+    def by_row(self) -> _core.Matrix:
+        if not self._lies_by_column:
+            return self._view
+        return _bind(self.X.tocsr() if self.is_sparse else np.array(self.X, order="C"))
+
+    def take_columns(self, columns: Array) -> Any:
+        """A copy of these columns, as a CSC matrix or an array in Fortran order."""
+        return (
+            self.X[:, columns].tocsc() if self.is_sparse else np.asfortranarray(self.X.T[columns].T)
+        )
+
+    def dense_columns(self, columns: Array | slice) -> Array:
+        part = self.X[:, columns]
+        return np.asarray(part.toarray() if self.is_sparse else part, np.float64)
+
+    def touched_columns(self) -> Array:
+        """At least those that have an entry, at a cost that follows the entries."""
+        if self.is_sparse and self.stored < self.columns:
+            return np.asarray(np.unique(self.X.tocsr().indices))
+        return np.arange(self.columns)
+
+    def standardized_rows(
+        self, rows: Array, factors: Array, scales: Array, means: Array, dtype: Any
+    ) -> Array:
+        """The dense rows factorᵢ · scaleⱼ · (xᵢⱼ - meanⱼ)."""
+        if self._lies_by_column and not self.is_sparse and "by_row" not in vars(self):
+            is_range = rows[-1] - rows[0] == len(rows) - 1
+            block = self.X[slice(rows[0], rows[-1] + 1) if is_range else rows] - means
+            block *= scales
+            block *= factors[:, None]
+            return np.asarray(block, dtype)
+        out = np.empty((len(rows), self.columns), dtype)
+        self.by_row.gather(rows, factors, scales, means, out)
+        return out
+
+    def without_rows(self, is_sparse: bool, dtype: np.dtype[Any]) -> "Data":
+        empty = np.empty((0, self.columns), dtype)
+        return Data(sparse.csr_array(empty) if is_sparse else empty)
+
+    def with_constant(self, value: float) -> "Data":
+        """A copy with one more column, which holds this value in every row."""
+        column = np.full((self.rows, 1), value, self.X.dtype)
+        if self.is_sparse:
+            return Data(sparse.hstack([self.X, type(self.X)(column)], format=self.X.format))
+        return Data(np.hstack([self.X, column]))
+
+    def first_row(self) -> Array:
+        """Zeros if there is none."""
+        zeros = np.zeros(self.columns)
+        if not self.rows:
+            return zeros
+        return self.standardized_rows(
+            np.zeros(1, np.int64), np.ones(1), zeros + 1, zeros, float
+        ).ravel()
+
+    def pack(self, coefficients: Array, intercepts: Array) -> Array:
+        """The model as one vector."""
+        return np.concatenate([coefficients.ravel(self.order), intercepts], dtype=np.float64)
+
+    def unpack(self, model: Array) -> tuple[Array, Array]:
+        """Views of the (outputs, columns) coefficients and of the intercepts."""
+        outputs = model.size // (self.columns + 1)
+        return model[:-outputs].reshape((outputs, -1), order=self.order), model[-outputs:]
+
+    def scores(self, coefficients: Array, intercepts: Array) -> Array:
+        """X · coefficientsᵀ + intercepts, of shape (rows, outputs)."""
+        if self._lies_by_column:
+            return np.add(self._sum_of_lines(coefficients.T).T, intercepts, order="C")
+        return self._products_with_lines(coefficients, intercepts, self.rows)
+
+    def correlations(self, factors: Array) -> Array:
+        """factorsᵀ · X, of shape (outputs, columns), for factors of shape (rows, outputs)."""
+        if self._lies_by_column:
+            return self._products_with_lines(factors.T, np.zeros(factors.shape[1]), self.columns).T
+        return self._sum_of_lines(factors)
+
+    # A line is a row or a column, whichever lies together in memory.
+
+    def _products_with_lines(self, vectors: Array, constants: Array, lines: int) -> Array:
+        products = np.empty((lines, len(constants)))
+        _core.multiply_matrix(self._view, self.pack(vectors, constants), products)
+        return products
+
+    def _sum_of_lines(self, factors: Array) -> Array:
+        outputs, length = factors.shape[1], self.rows if self._lies_by_column else self.columns
+        total = np.zeros(outputs * (length + 1))
+        _core.add_transposed_product(self._view, np.require(factors, float, "CAW"), total)
+        return total[:-outputs].reshape((outputs, length), order=self.order)
+
+
+class WorkingColumns:
+    """Copies of the columns that a solver has asked for, in the order of its asking.
+
+    With `weights`, a float64 column that has an entry in every row is centred. Its mean may dwarf
+    its spread, which that of a column with a zero in it cannot.
+    """
+
+    def __init__(self, data: Data, weights: Array | None) -> None:
+        if data.is_sparse and max(data.rows, data.stored) >= 2**31:
+            raise ValueError("solver='cd' takes sparse data with fewer than 2³¹ rows and entries")
+        self._data, self._weights = data, weights if data.X.dtype == np.float64 else None
+        self.kernel = _core.WorkingSet()
+        self._places = np.zeros(data.columns, np.int64)  # From 1. The pages stay untouched at 0.
+        self.shifts = np.zeros(0)  # What has been subtracted from each copy.
+
+    def places(self, columns: Array) -> Array:
+        """Where the kernel has these columns."""
+        if len(new := columns[self._places[columns] == 0]):
+            self._places[new] = len(self.shifts) + 1 + np.arange(len(new))
+            self._add(self._data.take_columns(new))
+        return np.asarray(self._places[columns] - 1)
+
+    def _add(self, block: Any) -> None:
+        shifts, weights = np.zeros(block.shape[1]), self._weights
+        if self._data.is_sparse:
+            block.indices, block.indptr = (
+                packed(block.indices, np.int32),
+                packed(block.indptr, np.int32),
+            )
+            if weights is not None and (full := np.diff(block.indptr) == self._data.rows).any():
+                shifts = full * (block.T @ weights)
+                block.data -= np.repeat(shifts, np.diff(block.indptr))
+        elif weights is not None:
+            block -= (shifts := np.einsum("ij,i->j", block, weights))
+        self.kernel.extend(_bind(block if self._data.is_sparse else block.T))
+        self.shifts = np.concatenate([self.shifts, shifts])

@@ -1,0 +1,214 @@
+"""The problem that a solver is given."""
+
+import copy
+import dataclasses
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from downslope import _core
+from downslope._engine.checks import Array
+from downslope.linear._problem.data import Data
+from downslope.linear._problem.losses import Loss, Observations, alone
+from downslope.linear._problem.moments import TINY, Moments
+from downslope.linear._problem.penalty import Penalty
+
+# Where a model can fit the data exactly, no error is small beside the objective. It is then judged
+# against this share of the loss at scores that are off by their own size.
+_EXACT_FIT = 1e-8
+# Targets that differ by less than this share of their mean may differ by rounding alone.
+_CONSTANT_TARGETS = 1e-8
+_LARGEST_LEVERAGE = 1e30  # A row of no weight may lie any distance out.
+
+
+@dataclass
+class Problem:
+    """Minimize Σ weightᵢ·loss(yᵢ, xᵢ·w + b + offsetᵢ) + penalty(w)."""
+
+    data: Data
+    loss: Loss
+    penalty: Penalty
+    seen: Observations
+    fit_intercept: bool
+    weight_sum: float  # What the weights added up to as the caller gave them.
+    weighted_rows: int  # Those with a weight, on all ranks.
+
+    def __post_init__(self) -> None:
+        self.outputs = self.penalty.shape[0]
+        self.size = self.outputs * (self.data.columns + 1)
+        self.weights, self.total, self.mean = self.seen.weights, self.seen.total, self.seen.mean
+        self.is_distributed = self.total is not alone
+        # Whether it is several problems that share only their features.
+        self.is_split = self.outputs > 1 and not self.loss.couples_outputs
+
+    # Related problems
+
+    def with_penalty(self, penalty: Penalty) -> "Problem":
+        """Keeps all that has been measured of the data."""
+        other = copy.copy(self)
+        other.penalty = penalty
+        vars(other).pop("bounds", None)
+        if parts := vars(other).pop("binary_parts", None):
+            other.binary_parts = [
+                part.with_penalty(penalty.of_output(k)) for k, part in enumerate(parts)
+            ]
+        return other
+
+    def on_rows(self, shares: Array) -> "Problem":
+        """The weights are multiplied by these shares, so that a subset of rows needs no copy."""
+        weights = self.weights * shares
+        share, count = self.total(np.array([weights.sum(), np.count_nonzero(weights)])).tolist()
+        seen = self.seen._replace(weights=weights / (share or 1))
+        return dataclasses.replace(
+            self, seen=seen, weight_sum=self.weight_sum * share, weighted_rows=int(count)
+        )
+
+    @cached_property
+    def binary_parts(self) -> list["Problem"]:
+        """Each output as a problem of its own: one target, or one class against the rest."""
+        y, offsets, parts = self.seen.y, self.seen.offsets, []
+        for k in range(self.outputs):
+            own = y[:, k].copy() if y.ndim == 2 else np.where(y == k, 1.0, -1.0)
+            seen = self.seen._replace(
+                y=own, offsets=None if offsets is None else offsets[:, [k]].copy()
+            )
+            loss, penalty = self.loss.one_against_the_rest, self.penalty.of_output(k)
+            parts.append(dataclasses.replace(self, loss=loss, penalty=penalty, seen=seen))
+        return parts
+
+    @property
+    def parts(self) -> list[tuple[slice, "Problem"]]:
+        """The independent problems in this one, each with the outputs that belong to it."""
+        if not self.is_split:
+            return [(slice(None), self)]
+        return [(slice(k, k + 1), part) for k, part in enumerate(self.binary_parts)]
+
+    # The objective
+
+    @cached_property
+    def targets(self) -> _core.Targets:
+        return _core.Targets(self.loss.kernel, self.loss.parameter, self.outputs, *self.seen[:3])
+
+    @cached_property
+    def term(self) -> _core.DataTerm:
+        """The data term, for passes over the rows."""
+        return _core.DataTerm(self.data.by_row, self.targets)
+
+    def objective(self, model: Array, slopes: Array | None = None) -> float:
+        """Also writes each row's slopes, if given room for them."""
+        loss = self.total(self.term.loss(model, slopes=slopes))
+        return float(loss) + self.penalty.value(self.data.unpack(model)[0])
+
+    def scores(self, model: Array) -> Array:
+        """Of shape (rows, outputs), with the offsets."""
+        w, b = self.data.unpack(model)
+        scores = self.data.scores(w, b) if w.any() else np.tile(b, (self.data.rows, 1))
+        return scores if self.seen.offsets is None else scores + self.seen.offsets
+
+    def losses_at(self, scores: Array) -> tuple[list[float], Array]:
+        """The data term of each of the `parts`, and the slopes. It does not read the features."""
+        if self.loss.couples_outputs:
+            labels, slopes = self.seen.y.astype(np.int64), np.empty(scores.shape)
+            scores = np.ascontiguousarray(scores)
+            _core.cross_entropy(labels, scores, None, 1, slopes)
+            return [
+                float(self.total(_core.cross_entropy(labels, scores, self.weights, 1, None)))
+            ], slopes
+        slopes, unused = np.empty(scores.shape, order="F"), np.empty(self.data.rows)
+        losses = [
+            float(
+                self.total(part.targets.evaluate(np.ascontiguousarray(own), slopes[:, k], unused))
+            )
+            for k, ((_, part), own) in enumerate(zip(self.parts, scores.T, strict=True))
+        ]
+        return losses, slopes
+
+    def correlations(self, slopes: Array) -> Array:
+        """The gradient of the data term in the coefficients, where the loss has these slopes."""
+        return np.asarray(self.total(self.data.correlations(slopes * self.weights[:, None])))
+
+    def error_unit(self, objective: float) -> float:
+        """What `tol` is a share of."""
+        return max(objective, _EXACT_FIT * self.typical_curvature * self.score_scale**2, TINY)
+
+    def first_model(self) -> Array:
+        model = np.zeros(self.size)
+        if self.fit_intercept:
+            model[-self.outputs :] = self.loss.null_intercepts(self.seen)
+        return model
+
+    @cached_property
+    def bounds(self) -> tuple[Array, Array]:
+        """The box on a whole model."""
+        (lower, upper), free = self.penalty.box, np.full(self.outputs, math.inf)
+        return self.data.pack(lower, -free), self.data.pack(upper, free)
+
+    # The scales of the targets
+
+    @cached_property
+    def target_mean(self) -> Any:
+        """As far as the intercept can take it up."""
+        can_shift = self.loss.is_shift_invariant and self.fit_intercept
+        return self.loss.null_intercepts(self.seen) if can_shift else 0.0
+
+    @cached_property
+    def target_size(self) -> float:
+        """The targets' mean distance from `target_mean`."""
+        if (values := self.loss.magnitudes(self.seen)) is None:
+            return 1.0
+        sizes = self.mean(np.abs(values - self.target_mean))
+        return (
+            float(np.mean(np.maximum(sizes, _CONSTANT_TARGETS * np.abs(self.target_mean)))) or 1.0
+        )
+
+    @property
+    def score_scale(self) -> float:
+        return self.loss.score_scale(self.target_size)
+
+    @property
+    def typical_curvature(self) -> float:
+        return self.loss.typical_curvature(self.target_size)
+
+    # The scales of the features
+
+    @cached_property
+    def stored(self) -> float:
+        """The entries of X, on all ranks."""
+        return float(self.total(float(self.data.stored)))
+
+    @cached_property
+    def moments(self) -> Moments:
+        # Sums about one of the rows keep their digits when a feature's mean dwarfs its spread.
+        data = self.data
+        shift = self.total(data.first_row()) / self.total(float(data.rows > 0))
+        sums = self.total(data.by_row.moments(self.weights, shift).sum(axis=0))
+        return Moments.from_sums(sums, shift)
+
+    @cached_property
+    def spread(self) -> Array:
+        """Each feature's mean square, about its mean if the intercept can take that up."""
+        _, mean, variance = self.moments
+        return variance if self.fit_intercept else variance + mean**2
+
+    @cached_property
+    def centre(self) -> tuple[Array, Array]:
+        """See `Moments.centre`. Without an intercept, no feature is centred."""
+        if not self.fit_intercept:
+            return np.zeros(self.data.columns), np.zeros(0, np.int64)
+        return self.moments.centre()
+
+    @cached_property
+    def leverage(self) -> Array:
+        """Each row's squared norm in standard units. Rare features and outliers raise it."""
+        means = self.moments.mean if self.fit_intercept else np.zeros(self.data.columns)
+        squares = self.spread + self.penalty.by_feature(self.penalty.l2) / self.typical_curvature
+        norms = self.data.by_row.row_norms(1 / np.where(squares > TINY, squares, math.inf), means)
+        return np.fmin(norms, _LARGEST_LEVERAGE)
+
+    def share_measurements(self, other: "Problem") -> None:
+        """Give a problem on the same rows and weights what has been measured of the features."""
+        known = vars(self).keys() & {"moments", "spread", "centre", "leverage", "stored"}
+        vars(other).update({name: vars(self)[name] for name in known})

@@ -1,0 +1,1 @@
+"""The solvers. `driver` runs them, in the order that `choice` gives."""

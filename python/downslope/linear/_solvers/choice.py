@@ -1,0 +1,146 @@
+"""Which solvers to run on a problem. Each takes over where the one before it has given up."""
+
+import math
+from functools import partial
+from typing import NamedTuple
+
+from downslope._engine.rules import PRESETS
+from downslope.linear._problem.data import SMALL
+from downslope.linear._problem.duality import has_certificate
+from downslope.linear._problem.problem import Problem
+from downslope.linear._solvers.base import Build, Check
+from downslope.linear._solvers.coordinates import CoordinateDescent
+from downslope.linear._solvers.dual import Dual, condition_number
+from downslope.linear._solvers.gram import CoordinatesOnGram, Direct
+from downslope.linear._solvers.minibatch import Minibatch
+from downslope.linear._solvers.newton import Newton
+from downslope.linear._solvers.outputs import Separately
+from downslope.linear._solvers.preconditioner import (
+    Kind,
+    can_hold_covariances,
+    covariance_cost,
+    has_cheap_covariances,
+)
+from downslope.linear._solvers.trainer import MinibatchSettings
+
+SOLVERS = ("auto", *PRESETS, "cd", "direct", "dual", "newton")
+NEEDS_ALL_ROWS = SOLVERS[-4:]
+
+# A Gram matrix costs no more than an iterative solver's passes up to this many multiplications for
+# each stored entry, or this many in all. Along a path it pays up to the third number.
+_GRAM_PER_ENTRY, _NEGLIGIBLE_GRAM, _GRAM_PER_ENTRY_ON_A_PATH = 512, 2**28, 2048
+# The dual solver needs fewer passes than Newton below these condition numbers: for a smooth loss if
+# Newton has covariances, and if it has only a diagonal; and for a loss with kinks.
+_EASY_DUAL, _EASY_WIDE_DUAL, _EASY_KINKED_DUAL = 3, 30, 100
+# Newton on a loss with kinks costs about this many epochs of the dual solver, and this many blocks.
+_EPOCHS_OF_NEWTON, _BLOCKS_OF_NEWTON = 100, 20
+
+
+class Stage(NamedTuple):
+    name: str | None  # For `solver_`. None keeps that of the stage before.
+    build: Build
+
+
+def choose(
+    name: str, problem: Problem, minibatches: MinibatchSettings | None, *, on_path: bool = False
+) -> list[Stage]:
+    """`minibatches` are the settings for a rule. With "auto", they ask for one."""
+    _check(name, problem)
+    if minibatches is not None:
+        first = Stage(minibatches.rule, partial(Minibatch, settings=minibatches))
+        exact = _automatic(problem, on_path) if problem.penalty.is_separable else []
+        return [first, *(Stage(None, stage.build) for stage in exact)]
+    if name == "auto":
+        return _automatic(problem, on_path)
+    if name == "newton":
+        return _newton(problem)
+    first_ones = {
+        "cd": lambda: _coordinates(problem, on_path),
+        "direct": lambda: [Stage(name, Direct)],
+        "dual": lambda: [_dual(problem, math.inf)],
+    }
+    return [*first_ones[name](), *(Stage(None, stage.build) for stage in _newton(problem))]
+
+
+def _check(name: str, problem: Problem) -> None:
+    loss, penalty = problem.loss, problem.penalty
+    if name == "cd" and not loss.is_smooth:
+        raise ValueError("solver='cd' needs a smooth loss; use solver='auto' or 'dual'")
+    if name == "dual" and not loss.has_dual_step:
+        raise ValueError(
+            "solver='dual' has no step for the Poisson, gamma and Tweedie losses; use solver='auto'"
+        )
+    if name == "direct" and not (loss.is_quadratic and penalty.is_smooth):
+        raise ValueError(
+            "solver='direct' needs loss='squared_error', l1_ratio=0 and no set; use solver='auto'"
+        )
+    if (name == "dual" and penalty.project is not None) or (
+        name in NEEDS_ALL_ROWS and not penalty.is_separable
+    ):
+        raise ValueError(f"solver={name!r} cannot keep to this set; use solver='auto'")
+
+
+def _automatic(problem: Problem, on_path: bool) -> list[Stage]:
+    loss, penalty, newton = problem.loss, problem.penalty, _newton(problem)
+    if (
+        loss.is_quadratic
+        and penalty.is_smooth
+        and _gram_pays(problem, on_path, either_side=penalty.weakest_l2 > 0)
+    ):
+        return [Stage("direct", Direct), *newton]
+    has_covariances = has_cheap_covariances(problem)
+    if not penalty.is_smooth and not Newton.needs_smoothing(problem):
+        is_tall = (
+            not problem.data.is_sparse
+            and has_covariances
+            and problem.data.rows > problem.data.columns
+        )
+        if (loss.is_quadratic and _gram_pays(problem, on_path)) or (
+            penalty.l1 and (loss.is_quadratic or not is_tall)
+        ):
+            return [*_coordinates(problem, on_path), *newton]
+    is_small = has_covariances and problem.stored < SMALL
+    if penalty.project is not None or loss.couples_outputs or not loss.has_dual_step or is_small:
+        return newton
+    if loss.is_smooth:
+        is_easy = condition_number(problem) < (_EASY_DUAL if has_covariances else _EASY_WIDE_DUAL)
+        is_easy |= penalty.l1 > 0 and not has_covariances
+    else:
+        is_easy = not has_covariances or condition_number(problem) < _EASY_KINKED_DUAL
+    patience = math.inf
+    if can_hold_covariances(problem):
+        patience = _EPOCHS_OF_NEWTON + _BLOCKS_OF_NEWTON * covariance_cost(problem, Kind.SAMPLED)
+    return [_dual(problem, patience), *newton] if is_easy else newton
+
+
+def _gram_pays(problem: Problem, on_path: bool, *, either_side: bool = False) -> bool:
+    """`either_side` allows the products of the rows, if they are fewer."""
+    rows, columns = problem.data.rows, problem.data.columns
+    if rows < columns and not either_side:
+        return False
+    per_entry = _GRAM_PER_ENTRY_ON_A_PATH if on_path else _GRAM_PER_ENTRY
+    return rows * columns * min(rows, columns) <= max(per_entry * problem.stored, _NEGLIGIBLE_GRAM)
+
+
+def _coordinates(problem: Problem, on_path: bool) -> list[Stage]:
+    if problem.loss.is_quadratic and _gram_pays(problem, on_path):
+        check = [Stage(None, Check)] if has_certificate(problem) else []
+        return [Stage("cd", CoordinatesOnGram), *check]
+    return [Stage("cd", CoordinateDescent)]
+
+
+def _dual(problem: Problem, patience: float) -> Stage:
+    build = partial(Dual, patience=patience)
+    return Stage(
+        "dual", partial(Separately, build=build, is_serial=True) if problem.is_split else build
+    )
+
+
+def _newton(problem: Problem) -> list[Stage]:
+    together, apart = (
+        Stage("newton", Newton),
+        Stage("newton", partial(Separately, build=Newton, is_serial=False)),
+    )
+    if not problem.is_split:
+        return [together]
+    return [apart] if Newton.needs_smoothing(problem) else [together, apart]

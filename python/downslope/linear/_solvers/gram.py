@@ -1,0 +1,229 @@
+"""Least squares through a Gram matrix, which one pass over the data computes."""
+
+import math
+
+import numpy as np
+from scipy import linalg
+from scipy.sparse.linalg import LinearOperator, lsqr
+
+from downslope import _core
+from downslope._engine.checks import Array
+from downslope.linear._problem.data import SMALL, Data
+from downslope.linear._problem.losses import Observations
+from downslope.linear._problem.moments import cross_products
+from downslope.linear._problem.problem import Problem
+from downslope.linear._solvers.base import Check, Solver, Start
+from downslope.linear._solvers.coordinates import CoordinateDescent
+from downslope.linear._threads import in_threads, serial_blas
+
+# A Gram matrix squares the condition number. If each feature keeps this share of its variance once
+# the others are taken out, eight digits of a solution are right, and the objective has twice that.
+_WELL_CONDITIONED = 1e-8
+# Added to a diagonal of ones, so that a factorization succeeds in spite of rounding.
+_SHIFT = 1e-13
+# What centring leaves of a constant feature, as a share of its mean.
+_CENTRING_ERROR = 1e-15
+_COLUMNS_AT_ONCE = 1024  # A copy of this many is enough for BLAS's full speed.
+
+
+def _threads(problem: Problem) -> int:
+    return _core.thread_count() if problem.stored >= SMALL else 1
+
+
+def _targets(problem: Problem) -> Array:
+    """Less the offsets and what the intercept takes up, of shape (rows, outputs)."""
+    values = problem.loss.magnitudes(problem.seen) - problem.target_mean
+    return np.asarray(values).reshape(-1, problem.outputs)
+
+
+def _means(problem: Problem) -> Array:
+    if not problem.fit_intercept:
+        return np.zeros(problem.data.columns)
+    return problem.correlations(np.ones((problem.data.rows, 1))).ravel()
+
+
+def _model(problem: Problem, w: Array, means: Array) -> Array:
+    return problem.data.pack(w, problem.target_mean - np.einsum("kj,j->k", w, means))
+
+
+def _unit_diagonal(matrix: Array) -> tuple[Array, Array]:
+    units = np.sqrt(np.where(matrix.diagonal() > 0, matrix.diagonal(), 1))
+    return matrix / units / units[:, None], units
+
+
+class Gram:
+    """Weighted products of the features and targets, which are centred if there is an intercept."""
+
+    def __init__(self, problem: Problem) -> None:
+        data, rows, self.means = problem.data, np.flatnonzero(problem.weights), _means(problem)
+        targets, weights = _targets(problem)[rows], problem.weights[rows]
+        others = np.column_stack([targets, np.ones(len(rows))])
+        with serial_blas():
+            squares, mixed = cross_products(
+                data,
+                rows,
+                weights,
+                self.means,
+                np.ones(data.columns),
+                others,
+                np.float64,
+                _threads(problem),
+            )
+        if problem.fit_intercept:  # The means have rounding errors, which these sums measure.
+            squares -= np.outer(mixed[-1], mixed[-1])
+            varies = squares.diagonal() > (_CENTRING_ERROR * self.means) ** 2
+            squares, mixed = squares * np.outer(varies, varies), mixed * varies
+        self.features, self.mixed = squares, mixed[:-1]
+        self.targets = np.einsum("i,ik,il->kl", weights, targets, targets)
+
+    def square_root(self) -> tuple[Array, bool]:
+        """R, with a column for each feature and target and RᵀR equal to the whole matrix.
+
+        Also tells whether the features are well conditioned.
+        """
+        whole, units = _unit_diagonal(
+            np.block([[self.features, self.mixed.T], [self.mixed, self.targets]])
+        )
+        with serial_blas():
+            factor, pivots, rank, _ = linalg.lapack.dpstrf(whole)
+        root = np.zeros((max(rank, 1), len(whole)), order="F")
+        root[:rank, pivots - 1] = np.triu(factor[:rank])
+        varying = np.count_nonzero(self.features.diagonal()) + np.count_nonzero(
+            self.targets.diagonal()
+        )
+        return root * units, bool(
+            rank == varying and np.all(factor.diagonal()[:rank] ** 2 > _WELL_CONDITIONED)
+        )
+
+
+class CoordinatesOnGram(Solver):
+    """Coordinate descent for tall data.
+
+    The square root of the Gram matrix is a data set with the same objective and at most as many
+    rows as columns, so the sweeps run on that.
+    """
+
+    def __init__(self, problem: Problem, start: Start, tol: float, seed: int) -> None:
+        super().__init__(problem, start, tol, seed)
+        last = start.solver
+        if isinstance(last, CoordinatesOnGram):
+            self._means: Array = last._means
+            self._is_reliable: bool = last._is_reliable
+            small = last._inner.problem.with_penalty(problem.penalty)
+        else:
+            gram = Gram(problem)
+            (root, self._is_reliable), self._means = gram.square_root(), gram.means
+            count, columns = len(root), problem.data.columns
+            root *= math.sqrt(count)
+            y = (
+                root[:, columns].copy()
+                if problem.outputs == 1
+                else np.ascontiguousarray(root[:, columns:])
+            )
+            seen = Observations(y, np.full(count, 1 / count))
+            small = Problem(
+                Data(root[:, :columns]), problem.loss, problem.penalty, seen, False, count, count
+            )
+        own = Start(small.data.pack(problem.data.unpack(self.model)[0], np.zeros(problem.outputs)))
+        if isinstance(last, CoordinatesOnGram) and last.model is start.model:
+            own = Start(last._inner.model, None, last._inner)
+        self._inner: CoordinateDescent = CoordinateDescent(small, own, tol, seed)
+        self.objective = self._inner.objective
+
+    def advance(self) -> None:
+        inner = self._inner
+        inner.advance()
+        self.model = _model(self.problem, inner.problem.data.unpack(inner.model)[0], self._means)
+        self.objective, self.done = inner.objective, inner.done
+        if self._is_reliable:  # Otherwise only the data themselves can tell.
+            self.gap, self.error = inner.gap, inner.error
+
+
+class Direct(Check):
+    """Ridge regression by one Cholesky factorization, of the features' or the rows' products."""
+
+    def __init__(self, problem: Problem, start: Start, tol: float, seed: int) -> None:
+        Solver.__init__(self, problem, start, tol, seed)
+
+    def advance(self) -> None:
+        problem = self.problem
+        is_wide = problem.data.columns > problem.data.rows and problem.penalty.weakest_l2 > 0
+        self.model, is_reliable = self._solve_by_rows() if is_wide else self._solve_by_features()
+        self._check()
+        if is_reliable and not self.error <= self.tol:  # Rounding has defeated the certificate.
+            self.gap, self.error = math.nan, 0.0
+
+    def _solve_by_features(self) -> tuple[Array, bool]:
+        problem, gram = self.problem, Gram(self.problem)
+        l2 = problem.penalty.by_feature(problem.penalty.l2)
+        solution, is_reliable = _solve(gram.features + np.diag(l2), gram.mixed.T)
+        return _model(problem, solution.T, gram.means), is_reliable
+
+    def _solve_by_rows(self) -> tuple[Array, bool]:
+        problem, data, threads = self.problem, self.problem.data, _threads(self.problem)
+        means, roots = _means(problem), np.sqrt(problem.weights)[:, None]
+        l2 = problem.penalty.by_feature(problem.penalty.l2)
+
+        def add_up(thread: int) -> Array:
+            products = np.zeros((data.rows, data.rows))
+            end = data.columns * (thread + 1) // threads
+            for first in range(data.columns * thread // threads, end, _COLUMNS_AT_ONCE):
+                own = slice(first, min(first + _COLUMNS_AT_ONCE, end))
+                block = data.dense_columns(own) - means[own]
+                block *= l2[own] ** -0.5
+                products += block @ block.T
+            return products
+
+        with serial_blas():
+            kernel = sum(in_threads(add_up, range(threads), threads)) * roots * roots.T
+        solution, is_reliable = _solve(kernel + np.eye(data.rows), roots * _targets(problem))
+        duals = roots * solution
+        w = (data.correlations(duals) - np.outer(duals.sum(axis=0), means)) / l2
+        return _model(problem, w, means), is_reliable and not (
+            np.abs(means) > np.sqrt(l2) / _WELL_CONDITIONED**0.5
+        ).any()
+
+
+def _solve(matrix: Array, right: Array) -> tuple[Array, bool]:
+    """For a positive semidefinite matrix. Also tells whether it is well conditioned."""
+    scaled, units = _unit_diagonal(matrix)
+    np.fill_diagonal(scaled, 1 + _SHIFT)
+    with serial_blas():
+        factor, failure = linalg.lapack.dpotrf(scaled.T, overwrite_a=True)
+        if failure:
+            return np.zeros_like(right), False
+        solution = linalg.cho_solve((factor, False), right / units[:, None], check_finite=False)
+    return solution / units[:, None], bool(factor.diagonal().min() ** 2 > _WELL_CONDITIONED)
+
+
+def least_norm_solution(problem: Problem, cutoff: float) -> tuple[Array, Array | None]:
+    """Of all models with the least squares, the one with the shortest coefficients.
+
+    Singular values below `cutoff` times the largest count as zero. For dense data, it also returns
+    those of the centred, weighted features. Sparse data go to LSQR, with `cutoff` as its tolerance.
+    """
+    data, roots = problem.data, np.sqrt(problem.weights)[:, None]
+    if not data.is_sparse and data.rows > data.columns:
+        gram = Gram(problem)
+        values, vectors = linalg.eigh(gram.features, driver="evd")
+        if values[0] > max(_WELL_CONDITIONED**0.75, cutoff**2) * values[-1]:
+            return _model(problem, gram.mixed @ vectors / values @ vectors.T, gram.means), np.sqrt(
+                values[::-1]
+            )
+    means, targets = _means(problem), roots * _targets(problem)
+    if not data.is_sparse:
+        solution, _, _, singular_values = linalg.lstsq(
+            roots * (data.X - means), targets, cutoff, overwrite_a=True
+        )
+        return _model(problem, solution.T, means), singular_values
+    centred = LinearOperator(
+        (data.rows, data.columns),
+        lambda w: roots * data.scores(w[None], -np.array([_core.dot(means, w)])),
+        lambda r: data.correlations(roots * r[:, None])[0] - means * _core.dot(roots.ravel(), r),
+        dtype=float,
+    )
+    return _model(
+        problem,
+        np.array([lsqr(centred, own, atol=cutoff, btol=cutoff)[0] for own in targets.T]),
+        means,
+    ), None

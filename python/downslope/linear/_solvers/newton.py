@@ -1,0 +1,262 @@
+"""Preconditioned Newton-CG, on the line search and the faces of `minimize`.
+
+A loss with kinks is replaced by its Moreau envelope about the current multipliers, which then move
+to the envelope's slopes while it sharpens. That is the augmented Lagrangian method, and it ends on
+the optimum of the loss itself (Li, Sun and Toh, 2018).
+"""
+
+import math
+
+import numpy as np
+
+from downslope import _core, solve
+from downslope._engine.checks import Array
+from downslope.line_search import Wolfe
+from downslope.linear._problem.duality import has_certificate, lower_bound
+from downslope.linear._problem.problem import Problem
+from downslope.linear._solvers.base import Solver, Start, part_objectives
+from downslope.linear._solvers.preconditioner import Kind, Preconditioner
+
+# Damping is added to the curvature, as a share of its typical value, as in Levenberg and
+# Marquardt's method. It rises after a step that the line search has cut to less than the last
+# number.
+_FIRST_DAMPING, _LEAST_DAMPING, _MOST_DAMPING = 1e-8, 1e-14, 1e3
+_DAMPING_RISE, _DAMPING_FALL, _SHORT_STEP = 8, 0.25, 0.02
+# Conjugate gradients cut the residual by a forcing term, which falls with the Newton decrement
+# between these limits. Tighter solves cost more passes than the iterations that they save.
+_LOOSEST_FORCING, _TIGHTEST_FORCING, _MOST_PRODUCTS = 0.3, 0.03, 200
+# A loose solve can miss a direction of little curvature. A verdict that rests on the decrement
+# therefore needs one of these.
+_CAREFUL_FORCING, _MOST_CAREFUL_PRODUCTS = 1e-4, 2000
+_DECREMENT_MARGIN = (
+    100  # The objective is trusted to be within this many decrements of its optimum.
+)
+# The gap costs a pass, so it waits for a step that gains less than this many times the tolerance.
+_NEARLY_THERE = 1e4
+_WOLFE_CURVATURE = 0.5  # Stricter than usual, since a trial costs less than a Newton iteration.
+_PROXIMAL_LENGTHS = (1, 0.5, 0.2, 0.05, 0.01)
+_PATIENCE = 5  # Iterations without progress.
+# A loss is smoothed if its curvature exceeds the typical one by this factor.
+_SHARP = 10
+# The multipliers move when the envelope's optimum is this near, as a share of what their move
+# changes. Its parameter falls by a factor unless its error has, down to a share of the first one.
+_INNER_ACCURACY, _SHARPENING, _LEAST_SMOOTHING = 0.002, 4, 1e-9
+
+
+class _Point(solve.Point):
+    """Adds each row's slopes and curvatures, and the gradient of the data term."""
+
+    slopes: Array
+    curvatures: Array | None
+    correlations: Array
+
+
+class _Smooth(solve.Problem):
+    def __init__(self, problem: Problem, smoothing: float, multipliers: Array | None) -> None:
+        self.problem, self.smoothing, self.multipliers = problem, smoothing, multipliers
+        self.domain, penalty = solve.Domain((problem.size,), None, 0), problem.penalty
+        if not penalty.is_smooth:
+            factors = np.broadcast_to(penalty.by_feature(1.0), penalty.shape)
+            self.domain.l1, self.domain.plain = penalty.l1, False
+            self.domain.l1_factors = problem.data.pack(factors, np.zeros(problem.outputs))
+            self.domain.lower, self.domain.upper = problem.bounds
+
+    def at(self, x: Array) -> _Point:
+        problem, shape = self.problem, (self.problem.data.rows, self.problem.outputs)
+        sums, slopes = np.zeros(problem.size), np.empty(shape)
+        curvatures = None if problem.loss.couples_outputs else np.empty(shape)
+        loss = problem.term.loss(
+            x, sums, None, slopes, curvatures, self.smoothing, self.multipliers
+        )
+        value = float(problem.total(loss)) + problem.penalty.value(
+            problem.data.unpack(x)[0], l1=False
+        )
+        sums = problem.total(sums)
+        point = _Point(self, x, value, self.with_penalty(sums, x))
+        point.slopes, point.curvatures, point.correlations = (
+            slopes,
+            curvatures,
+            problem.data.unpack(sums)[0],
+        )
+        return point
+
+    def with_penalty(self, sums: Array, x: Array) -> Array:
+        problem, result = self.problem, np.empty_like(sums)
+        (w, _), (sums_w, sums_b), (result_w, result_b) = map(problem.data.unpack, (x, sums, result))
+        np.add(sums_w, problem.penalty.l2_gradient(w), out=result_w)
+        result_b[...] = sums_b * problem.fit_intercept
+        return result
+
+
+class _Direction(solve.Direction):
+    is_scaled = True
+
+    def __init__(self, smooth: _Smooth, seed: int) -> None:
+        self._smooth, self._problem = smooth, smooth.problem
+        self._preconditioner = Preconditioner(smooth.problem, seed)
+        self.damping, self.decrement = _FIRST_DAMPING, math.inf
+        self.is_careful = False
+        self.is_reliable = False  # Whether the last decrement is.
+
+    def _prepare(self, point: _Point, free: Array | None) -> float:
+        """Returns the damping in the loss's units."""
+        problem = self._problem
+        damping = self.damping * problem.typical_curvature
+        curvatures = problem.loss.hessian_diagonal(point.slopes, point.curvatures)
+        self._preconditioner.prepare(
+            curvatures, damping, None if free is None else problem.data.unpack(free)[0]
+        )
+        return damping
+
+    def choose_support(self, point: _Point) -> _Point:
+        """A proximal Newton step on the blocks, which may change many signs and bounds at once.
+
+        The step on a face cannot: among correlated features, cutting it off at zero ruins it.
+        """
+        if self._smooth.domain.plain or self._preconditioner.kind is Kind.DIAGONAL:
+            return point
+        self._prepare(point, None)
+        move = self._preconditioner.proximal_step(point.x, point.gradient)
+        for length in _PROXIMAL_LENGTHS:
+            trial = self._smooth.at(
+                np.clip(_core.combine(1, point.x, length, move), *self._problem.bounds)
+            )
+            if trial.value < point.value:
+                return trial
+        return point
+
+    def propose(self, point: solve.Point, free: Array | None) -> Array | None:
+        assert isinstance(point, _Point)
+        problem, data, products = self._problem, self._problem.data, 0
+        damping, rows = self._prepare(point, free), None
+        if point.curvatures is not None and problem.outputs == 1:
+            is_curved = (point.curvatures[:, 0] > 0) & (problem.weights > 0)
+            rows = None if is_curved.all() else np.flatnonzero(is_curved)
+        mean, damped = (
+            problem.moments.mean if problem.fit_intercept else None,
+            damping * problem.spread,
+        )
+        # Adding one vector to every class changes no probability, and the optimum has none of it.
+        symmetric = problem.loss.couples_outputs and self._smooth.domain.plain
+
+        def product(v: Array) -> Array:
+            nonlocal products
+            products, sums = products + 1, np.zeros(problem.size)
+            problem.term.add_hessian_product(v, sums, rows, point.slopes, point.curvatures)
+            image = self._smooth.with_penalty(problem.total(sums), v)
+            (w, b), (image_w, image_b) = data.unpack(v), data.unpack(image)
+            image_w += w * damped
+            if mean is not None:
+                level = damping * (b + np.einsum("kj,j->k", w, mean))
+                image_w += np.outer(level, mean)
+                image_b += level
+            return image if free is None else _core.multiply(image, free)
+
+        def precondition(residual: Array) -> Array:
+            guess = self._preconditioner.solve(residual)
+            for part in data.unpack(guess) if symmetric else ():
+                part -= part.mean(axis=0)
+            return guess
+
+        right = -point.slope if free is None else -_core.multiply(point.slope, free)
+        forcing = min(
+            _LOOSEST_FORCING,
+            max(math.sqrt(self.decrement / (abs(point.value) or 1)), _TIGHTEST_FORCING),
+        )
+        forcing, most = (
+            (_CAREFUL_FORCING, _MOST_CAREFUL_PRODUCTS)
+            if self.is_careful
+            else (forcing, _MOST_PRODUCTS)
+        )
+        step = solve.conjugate_gradients(product, right, forcing, most, precondition).step
+        self.decrement = max(_core.dot(right, step), 0)
+        self.is_reliable = products < most and (
+            self.is_careful or self._preconditioner.is_well_conditioned
+        )
+        self._preconditioner.count_products(products)
+        return step
+
+
+class Newton(Solver):
+    """It takes all outputs at once, so that they share each pass. A loss with kinks has one."""
+
+    def __init__(self, problem: Problem, start: Start, tol: float, seed: int) -> None:
+        super().__init__(problem, start, tol, seed)
+        smoothing, multipliers = 0.0, None
+        if self.needs_smoothing(problem):
+            smoothing = 1 / problem.typical_curvature
+            multipliers = np.zeros(problem.data.rows) if start.duals is None else start.duals
+        self._smooth = _Smooth(problem, smoothing, multipliers)
+        self._direction = _Direction(self._smooth, seed)
+        search = Wolfe(curvature=_WOLFE_CURVATURE, strong=self._smooth.domain.plain)
+        self._descent = solve.Descent(self._direction, search, None, 0)
+        self._point = self._smooth.at(self.model)
+        self.objective = problem.objective(self.model) if smoothing else self._point.value
+        self._is_certified, self._bound = has_certificate(problem), 0.0
+        self._idle, self._smoothing_error = 0, 0.0
+
+    @staticmethod
+    def needs_smoothing(problem: Problem) -> bool:
+        loss = problem.loss
+        return loss.has_dual_step and loss.max_curvature > _SHARP * problem.typical_curvature
+
+    def advance(self) -> None:
+        problem, smooth, direction = self.problem, self._smooth, self._direction
+        before, gap = self._point, self.gap
+        new = self._descent.step(point := direction.choose_support(before))
+        point = self._point = new if isinstance(new, _Point) else point
+        is_short = new is None or self._descent.last_length < _SHORT_STEP
+        damping = direction.damping * (_DAMPING_RISE if is_short else _DAMPING_FALL)
+        direction.damping = min(max(damping, _LEAST_DAMPING), _MOST_DAMPING)
+
+        objective, smoothing_error, proximal_term = point.value, 0.0, 0.0
+        self.duals = point.slopes.ravel()
+        if smooth.multipliers is not None:
+            objective = problem.objective(point.x)
+            proximal_term = (
+                smooth.smoothing / 2 * problem.mean(np.square(self.duals - smooth.multipliers))
+            )
+            smoothing_error = objective - point.value - proximal_term  # Its part of the gap.
+        if objective <= self.objective + point.noise:
+            self.model, self.objective = point.x, objective
+        remaining = max(direction.decrement, before.value - point.value)
+        allowed = self.tol * problem.error_unit(self.objective)
+        is_near = not allowed or remaining <= _NEARLY_THERE * allowed
+        if self._is_certified:
+            if is_near:
+                self._bound = max(
+                    self._bound, lower_bound(problem, point.slopes, point.correlations)
+                )
+            self.gap = max(self.objective - self._bound, 0.0)
+        has_progressed = before.value - point.value > point.noise or self.gap < gap / 2
+        self._idle = 0 if has_progressed else self._idle + 1
+        self._judge(remaining, smoothing_error, allowed)
+
+        is_solved = remaining <= _INNER_ACCURACY * max(proximal_term, smoothing_error)
+        if smoothing_error > max(allowed / _SHARPENING, point.noise) and is_solved:
+            smooth.multipliers = self.duals
+            if smoothing_error > self._smoothing_error / _SHARPENING:
+                smooth.smoothing = max(
+                    smooth.smoothing / _SHARPENING, _LEAST_SMOOTHING / problem.typical_curvature
+                )
+            self._smoothing_error = smoothing_error
+            self._point, self._idle = smooth.at(point.x), 0
+        self.done = self.error <= self.tol or self._idle >= _PATIENCE
+
+    def _judge(self, remaining: float, smoothing_error: float, allowed: float) -> None:
+        """By the gap. Where there is none, or rounding keeps it open, by the Newton decrement."""
+        problem, direction, noise = self.problem, self._direction, self._point.noise
+        excess = self.gap if self._is_certified else math.inf
+        if excess > allowed and (not self._is_certified or self._idle > 1):
+            # A sharp envelope makes Newton's step short even where the slopes are out of balance.
+            enough = self._smooth.smoothing * (allowed / problem.score_scale) ** 2 or math.inf
+            estimate = max(_DECREMENT_MARGIN * max(remaining - noise, 0), 2 * smoothing_error)
+            if direction.decrement <= max(enough, noise) and estimate <= max(allowed, noise):
+                if direction.is_reliable:
+                    excess, self.gap = estimate, math.nan
+                elif not direction.is_careful:
+                    direction.is_careful, direction.damping, self._idle = True, _LEAST_DAMPING, 0
+        self.error = excess / problem.error_unit(self.objective)
+        if problem.is_split and self.error <= self.tol:  # The whole excess may lie in any part.
+            parts = zip(problem.binary_parts, part_objectives(problem, self.model)[0], strict=True)
+            self.error = excess / min(part.error_unit(own) for part, own in parts)
