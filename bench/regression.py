@@ -167,7 +167,6 @@ def cross_validation(rows, columns):
     shared = {"cv": 5, "n_jobs": ds.get_num_threads()}
     estimators = {
         OURS: partial(ds.linear.LassoCV, cv=5),
-        "celer": peer("celer.LassoCV", max_iter=100, **shared),
         "scikit-learn": peer("sklearn.linear_model.LassoCV", max_iter=10**5, **shared),
     }
     estimators[AT_DEFAULTS] = estimators[OURS]

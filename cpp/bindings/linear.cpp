@@ -61,14 +61,15 @@ void multiply_transposed(const BoundMatrix& matrix, const py::array& factors, py
 }
 
 double evaluate(const BoundTargets& bound, py::handle scores, py::handle slopes,
-                py::handle curvatures) {
+                py::handle curvatures, double smoothing, py::handle multipliers) {
   const Targets& targets = bound.targets();
-  require(targets.outputs == 1);
+  const double* const centre = doubles_or_null(multipliers, targets.rows);
+  require(targets.outputs == 1 && (smoothing == 0 || centre));
   const double* const in = doubles(scores, targets.rows);
   double *const first = writable_doubles(slopes, targets.rows), *const second = writable_doubles(
                                                                     curvatures, targets.rows);
   const ReleaseGil release(targets.rows);
-  return linear_kernels().evaluate(targets, in, first, second);
+  return linear_kernels().evaluate(targets, in, smoothing, centre, first, second);
 }
 
 double conjugates(const BoundTargets& bound, py::handle duals) {
@@ -198,12 +199,13 @@ void shuffle(py::handle rows, std::uint64_t seed) {
 
 void bind_linear(py::module_& module) {
   using namespace py::literals;
+  const py::none none;
   py::class_<BoundTargets>(module, "Targets")
       .def(py::init<const std::string&, double, std::size_t, py::array, py::array, py::object>())
-      .def("evaluate", &evaluate)
+      .def("evaluate", &evaluate, "scores"_a, "slopes"_a, "curvatures"_a, "smoothing"_a = 0.0,
+           "multipliers"_a = none)
       .def("conjugates", &conjugates);
 
-  const py::none none;
   py::class_<BoundDataTerm>(module, "DataTerm")
       .def(py::init<py::object, py::object>())
       .def("loss", &loss_pass, "model"_a, "total"_a = none, "rows"_a = none, "slopes"_a = none,

@@ -20,6 +20,8 @@ constexpr double kGramSpeedUp = 3;  // Of blocked products over single ones.
 constexpr double kCyclesInOneCall = 2e8;
 // A column whose variance is below this share of its mean square is constant, but for rounding.
 constexpr double kConstant = 1e-14;
+// The square of a few units in the last place, by which the coefficients may move for ever.
+constexpr double kRoundingGain = 1e-31;
 
 template <class T, class Index>
 class Descent {
@@ -55,18 +57,22 @@ class Descent {
   }
 
   CoordinateProgress run() {
-    const double first = sweep(all_, p_.count), goal = max(first * p_.reduction, p_.negligible);
-    double solved_at = 0;
+    const double first = sweep(all_, p_.count);
+    const double size =
+        sum(p_.count, [&](size_t j) DOWNSLOPE_LAMBDA { return curvatures_[j] * w_[j] * w_[j]; });
+    const double goal = max(max(first * p_.reduction, p_.negligible), kRoundingGain * size);
+    double solved_at = 0, gain_when_solved = kInfinity<double>;
     for (double gain = first; gain > goal; gain = sweep(all_, p_.count)) {
       find_support();
       const double cost = cost_of_solving();
       if (cycles_ > kCyclesInOneCall && (solved_at > 0 || cost == kInfinity<double>)) break;
-      if (cycles_ - solved_at > cost) {
-        solve_on_support();
-        solved_at = cycles_;
-      } else {
+      if (cycles_ - solved_at <= cost) {
         sweep_and_extrapolate(goal);
+        continue;
       }
+      if (gain >= gain_when_solved) break;  // Rounding may be all that is left.
+      solve_on_support();
+      solved_at = cycles_, gain_when_solved = gain;
     }
     for (size_t j = 0; j < p_.count; ++j) step_[j] = w_[j] - start_[j];
     double* const u = p_.change;

@@ -29,6 +29,12 @@ struct Parabolic {
   DOWNSLOPE_INLINE double curvature(double a, double q) const {
     return is_stuck(a) ? 0 : 1 / (q + softness);
   }
+
+  // The Moreau envelope of the loss, with parameter q, about the multiplier `old`.
+  DOWNSLOPE_INLINE LossPoint<double> envelope(double p, double old, double q) const {
+    const double a = step(p, old, q);
+    return smooth(a * p - conjugate(a) - q / 2 * (a - old) * (a - old), a);
+  }
 };
 
 // loss*(a) = b ln b + (1 - b) ln(1 - b), for b = -a·y in [0, 1].
@@ -118,6 +124,9 @@ DOWNSLOPE_INLINE Entropic dual_of(Logistic<double>, double y) { return {y}; }
 
 template <class Loss>
 concept HasDualStep = requires(Loss loss) { dual_of(loss, 0.0); };
+
+template <class Loss>
+concept HasEnvelope = requires(Loss loss) { dual_of(loss, 0.0).envelope(0, 0, 0); };
 
 // The second derivative at p, where the loss has this slope.
 template <class Loss>

@@ -185,8 +185,9 @@ struct LinearKernels {
                  const double* means, void* out, bool out_is_double);
   double (*pass)(const DataTerm&, const RowPass&);  // Returns the data term of a `loss` pass.
   // These two leave the offsets to the caller. For one output, the first returns the sum at these
-  // scores, and writes the slopes and the weighted curvatures.
-  double (*evaluate)(const Targets&, const double* scores, double* slopes, double* curvatures);
+  // scores, and writes the slopes and the weighted curvatures. Smoothing is as for a RowPass.
+  double (*evaluate)(const Targets&, const double* scores, double smoothing,
+                     const double* multipliers, double* slopes, double* curvatures);
   double (*conjugates)(const Targets&, const double* duals);  // Σ weightᵢ · loss*(dualsᵢ).
   DualProgress (*ascend)(const DataTerm&, const DualState&, Subset);
   void (*descend)(const DataTerm&, const Minibatches&);

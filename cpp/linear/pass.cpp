@@ -28,23 +28,23 @@ double softmax_slopes(const DataTerm& data, const Tile& tile) {
 }
 
 // For one output.
-template <HasDualStep Loss>
+template <HasEnvelope Loss>
 double envelope_slopes(Loss loss, const RowPass& pass, const Tile& tile) {
   const double q = pass.smoothing;
   double total = 0;
   for (size_t r = 0; r < tile.count; ++r) {
     const auto dual = dual_of(loss, tile.y[r]);
-    const double p = tile.z[r], old = pass.multipliers[tile.rows[r]], a = dual.step(p, old, q);
-    total += tile.weights[r] * (a * p - dual.conjugate(a) - q / 2 * (a - old) * (a - old));
-    tile.z[r] = a;
-    if (pass.curvatures) pass.curvatures[tile.rows[r]] = dual.curvature(a, q);
+    const LossPoint<double> point = dual.envelope(tile.z[r], pass.multipliers[tile.rows[r]], q);
+    total += tile.weights[r] * point.value;
+    tile.z[r] = point.slope;
+    if (pass.curvatures) pass.curvatures[tile.rows[r]] = dual.curvature(point.slope, q);
   }
   return total;
 }
 
 template <class Loss>
 double scalar_slopes(Loss loss, const DataTerm& data, const RowPass& pass, const Tile& tile) {
-  if constexpr (HasDualStep<Loss> && !std::is_same_v<Loss, Logistic<double>>) {
+  if constexpr (HasEnvelope<Loss>) {
     if (pass.smoothing > 0) return envelope_slopes(loss, pass, tile);
   }
   const size_t outputs = data.outputs;

@@ -59,16 +59,29 @@ double softmax_conjugates(const Targets& targets, const double* duals) {
 
 }  // namespace
 
-double evaluate(const Targets& targets, const double* scores, double* slopes, double* curvatures) {
+double evaluate(const Targets& targets, const double* scores, double smoothing,
+                const double* multipliers, double* slopes, double* curvatures) {
+  const double *const y = targets.y, *const weights = targets.weights;
   double total = 0;
-  visit_loss(targets, [&](auto loss) {
-    total = weighted_total(
-        targets, [=, y = targets.y, weights = targets.weights](size_t i) DOWNSLOPE_LAMBDA {
-          const LossPoint<double> point = loss(y[i], scores[i]);
+  visit_loss(targets, [&]<class Loss>(Loss loss) {
+    if constexpr (HasEnvelope<Loss>) {
+      if (smoothing > 0) {
+        total = weighted_total(targets, [=](size_t i) DOWNSLOPE_LAMBDA {
+          const Parabolic dual = dual_of(loss, y[i]);
+          const LossPoint<double> point = dual.envelope(scores[i], multipliers[i], smoothing);
           slopes[i] = point.slope;
-          curvatures[i] = weights[i] * curvature_of(loss, y[i], scores[i], point.slope);
+          curvatures[i] = weights[i] * dual.curvature(point.slope, smoothing);
           return point.value;
         });
+        return;
+      }
+    }
+    total = weighted_total(targets, [=](size_t i) DOWNSLOPE_LAMBDA {
+      const LossPoint<double> point = loss(y[i], scores[i]);
+      slopes[i] = point.slope;
+      curvatures[i] = weights[i] * curvature_of(loss, y[i], scores[i], point.slope);
+      return point.value;
+    });
   });
   return total;
 }

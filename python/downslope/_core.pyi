@@ -225,7 +225,14 @@ class Targets:
         offsets: _Array | None,
         /,
     ) -> None: ...
-    def evaluate(self, scores: _Array, slopes: _Array, curvatures: _Array, /) -> float: ...
+    def evaluate(
+        self,
+        scores: _Array,
+        slopes: _Array,
+        curvatures: _Array,
+        smoothing: float = 0.0,
+        multipliers: _Array | None = None,
+    ) -> float: ...
     def conjugates(self, duals: _Array, /) -> float: ...
 
 class WorkingSet:

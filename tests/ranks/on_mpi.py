@@ -75,6 +75,36 @@ for (loss, y, keywords), form in zip(problems, [np.asarray, sparse.csr_array] * 
     assert_allclose(split.coef_, whole.coef_, atol=1e-3)
     assert_array_equal(*comm.allgather(split.coef_))
 
+counts, exposure = np.floor(np.exp(TARGETS / 4)), np.sin(np.arange(300.0)) / 4
+for loss, y in [
+    ("poisson", counts),
+    ("gamma", counts + 1),
+    ("tweedie", counts),
+    ("quantile", TARGETS),
+]:
+    keywords = {"alpha": 0.02, "l1_ratio": 0.5, "tol": 1e-9, "penalty_factor": np.arange(12) % 3}
+    for several in (y, np.column_stack([y, y[::-1]])):
+        whole = estimator(loss, **keywords).fit(X, several, offset=exposure)
+        split = fit(
+            estimator(loss, **keywords), X[mine], several[mine], comm, offset=exposure[mine]
+        )
+        assert_allclose(split.coef_, whole.coef_, atol=1e-3)
+        assert_array_equal(*comm.allgather(split.coef_))
+lonely = fit(
+    estimator(loss, **keywords),
+    X[: 300 * rank],
+    several if rank else [],
+    comm,
+    offset=exposure if rank else None,
+)
+assert_allclose(lonely.coef_, whole.coef_, atol=1e-3)
+with pytest.raises(ValueError, match="Poisson loss"):
+    fit(estimator("poisson"), X, counts - rank, comm)
+with pytest.raises(ValueError, match="disagree on the number of targets"):
+    fit(estimator("squared_error"), X, X[:, : 2 + rank], comm)
+with pytest.raises(ValueError, match="disagree on the estimator's penalty_factor"):
+    fit(estimator("squared_error", penalty_factor=np.full(12, 1 + rank / 1e12)), X, TARGETS, comm)
+
 names = np.array(list("abcd"))[CLASSES]
 lonely = fit(estimator("log_loss"), X[: 300 * rank], names[: 300 * rank], comm)
 assert_array_equal(lonely.predict(X), estimator("log_loss").fit(X, names).predict(X))

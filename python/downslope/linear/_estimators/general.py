@@ -218,9 +218,10 @@ class LinearRegressor(RegressorMixin, LinearModel):  # type: ignore[misc]
         return self._learn_chunk(draft, inputs)
 
     def _read(self, X: Any, y: Any, sample_weight: Any, offset: Any, **options: Any) -> Inputs:
-        inputs = super()._read(
-            X, y, sample_weight, offset, y_numeric=True, multi_output=True, **options
-        )
+        # With `multi_output`, scikit-learn refuses the y of an empty shard.
+        is_empty = options.get("ensure_min_samples") == 0 and len(y) == 0
+        y, options["multi_output"] = np.zeros(0) if is_empty else y, not is_empty
+        inputs = super()._read(X, y, sample_weight, offset, y_numeric=True, **options)
         return (
             inputs._replace(y=column_or_1d(inputs.y, warn=True))
             if inputs.y.shape[1:] == (1,)

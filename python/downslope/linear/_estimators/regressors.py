@@ -96,7 +96,7 @@ class Ridge(Namesake, linear_model.Ridge):  # type: ignore[misc]
         runs = [self._solve(part, recipe._replace(alpha=alpha)) for part, alpha in parts]
         self._store(runs)
         self.solver_ = runs[0].name
-        self.n_iter_ = None if self.solver_ == "direct" else np.full(problem.outputs, self.n_iter_)
+        self.n_iter_ = np.full(problem.outputs, self.n_iter_)
         if self.fit_intercept and inputs.y.ndim == 2:
             self.intercept_ = np.atleast_1d(self.intercept_)
 

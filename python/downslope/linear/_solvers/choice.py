@@ -21,6 +21,7 @@ from downslope.linear._solvers.preconditioner import (
     covariance_cost,
     has_cheap_covariances,
 )
+from downslope.linear._solvers.smoothing import needs_smoothing
 from downslope.linear._solvers.trainer import MinibatchSettings
 
 SOLVERS = ("auto", *PRESETS, "cd", "direct", "dual", "newton")
@@ -64,8 +65,6 @@ def choose(
 
 def _check(name: str, problem: Problem) -> None:
     loss, penalty = problem.loss, problem.penalty
-    if name == "cd" and not loss.is_smooth:
-        raise ValueError("solver='cd' needs a smooth loss; use solver='auto' or 'dual'")
     if name == "dual" and not loss.has_dual_step:
         raise ValueError(
             "solver='dual' has no step for the Poisson, gamma and Tweedie losses; use solver='auto'"
@@ -89,7 +88,7 @@ def _automatic(problem: Problem, on_path: bool) -> list[Stage]:
     ):
         return [Stage("direct", Direct), *newton]
     has_covariances = has_cheap_covariances(problem)
-    if not penalty.is_smooth and not Newton.needs_smoothing(problem):
+    if not penalty.is_smooth:
         is_tall = (
             not problem.data.is_sparse
             and has_covariances
@@ -104,7 +103,6 @@ def _automatic(problem: Problem, on_path: bool) -> list[Stage]:
         return newton
     if loss.is_smooth:
         is_easy = condition_number(problem) < (_EASY_DUAL if has_covariances else _EASY_WIDE_DUAL)
-        is_easy |= penalty.l1 > 0 and not has_covariances
     else:
         is_easy = not has_covariances or condition_number(problem) < _EASY_KINKED_DUAL
     patience = math.inf
@@ -126,6 +124,8 @@ def _coordinates(problem: Problem, on_path: bool) -> list[Stage]:
     if problem.loss.is_quadratic and _gram_pays(problem, on_path):
         check = [Stage(None, Check)] if has_certificate(problem) else []
         return [Stage("cd", CoordinatesOnGram), *check]
+    if problem.is_split and needs_smoothing(problem):
+        return [Stage("cd", partial(Separately, build=CoordinateDescent, is_serial=True))]
     return [Stage("cd", CoordinateDescent)]
 
 
@@ -143,4 +143,4 @@ def _newton(problem: Problem) -> list[Stage]:
     )
     if not problem.is_split:
         return [together]
-    return [apart] if Newton.needs_smoothing(problem) else [together, apart]
+    return [apart] if needs_smoothing(problem) else [together, apart]

@@ -17,6 +17,7 @@ from downslope.linear._problem.data import WorkingColumns
 from downslope.linear._problem.duality import dual_objectives, feasible_duals, has_certificate
 from downslope.linear._problem.problem import Problem
 from downslope.linear._solvers.base import ROUNDING, Solver, Start
+from downslope.linear._solvers.smoothing import Smoothing
 
 # As many features enter as the support has, and at least these: a fixed number, and a share of all,
 # on which sweeps cost about as much as the pass that finds them.
@@ -27,6 +28,7 @@ _CUT_WHILE_GROWING, _DEEPEST_CUT, _BEYOND_TOLERANCE = 0.1, 1e-4, 0.3
 _NEWTON_FORCING = 1e-2  # A quadratic model is solved until a sweep gains this share of the first's.
 _MOST_NEWTON_STEPS = 20  # On one working set.
 _MOST_HALVINGS = 40
+_ROUNDING_GAIN = 1e-30  # Of the objective. The rounding errors of the slopes cause about as much.
 # Added to the curvature, as a share of its typical value, where a loss is flat. It grows when steps
 # have to be shortened, as in Levenberg and Marquardt's method.
 _LEAST_DAMPING, _DAMPING_AFTER_FAILURE, _DAMPING_FACTOR = 1e-12, 1e-4, 8
@@ -55,12 +57,17 @@ class CoordinateDescent(Solver):
         self._is_certified, self._idle = has_certificate(problem), 0
         self._damping = [_LEAST_DAMPING] * problem.outputs
         self._entry_point = problem.penalty.l1
-        last = start.solver
-        if isinstance(last, CoordinateDescent) and last.model is start.model:
+        last, self._smoothing = start.solver, Smoothing(problem, start.duals)
+        if (
+            isinstance(last, CoordinateDescent)
+            and last.model is start.model
+            and not self._smoothing.parameter
+        ):
             self._columns: WorkingColumns = last._columns
             self._scores: Array = last._scores
             self._supports: list[Array] = last._supports
             self._measured: tuple[list[float], Array, Array] = last._measured
+            self._smoothed_loss: float = last._smoothed_loss
             # The sequential strong rule (Tibshirani et al., 2012) predicts the features that enter.
             self._entry_point -= max(last.problem.penalty.l1 - problem.penalty.l1, 0)
         else:
@@ -73,7 +80,7 @@ class CoordinateDescent(Solver):
         self._judge()
 
     def advance(self) -> None:
-        problem, before, gap = self.problem, self.objective, self.gap
+        problem, before, gap = self.problem, self._smoothed, self.gap
         entry_points = problem.penalty.entry_points(self._measured[2])
         errors = self.errors if problem.is_split else self.errors * problem.outputs
         pending = {
@@ -99,15 +106,30 @@ class CoordinateDescent(Solver):
         self._judge()
         least_gain = ROUNDING if self._is_certified else max(ROUNDING, _SLIGHT_GAIN * self.tol)
         progressed = (
-            before - self.objective > least_gain * problem.error_unit(before) or self.gap < gap / 2
+            before - self._smoothed > least_gain * problem.error_unit(before) or self.gap < gap / 2
         )
         self._idle = 0 if progressed else self._idle + 1
+        # The gap is the smoothing's error, and more unless the envelope is at its optimum.
+        remaining = 0.0 if self.gap <= 2 * self._smoothing.error else before - self._smoothed
+        allowed = max(self.tol, ROUNDING) * problem.error_unit(self.objective)
+        if not self.error <= self.tol and self._smoothing.sharpen(remaining, allowed):
+            self._idle, self._smoothed = 0, math.inf
         self.done = self.error <= self.tol or self._idle >= _PATIENCE
 
     def _measure(self) -> None:
         losses, slopes = self.problem.losses_at(self._scores.T)
+        self._smoothed_loss = sum(losses)
+        if self._smoothing.parameter:
+            self.duals, unused = slopes[:, 0], np.empty(len(slopes))
+            self._smoothed_loss = self._evaluate(self.problem, self._scores[0], self.duals, unused)
+            self._smoothing.measure(losses[0], self._smoothed_loss, self.duals)
         duals = feasible_duals(self.problem, slopes)
         self._measured = losses, duals, self.problem.correlations(duals)
+
+    def _evaluate(self, part: Problem, scores: Array, slopes: Array, curvatures: Array) -> float:
+        return part.targets.evaluate(
+            scores, slopes, curvatures, self._smoothing.parameter, self._smoothing.multipliers
+        )
 
     def _judge(self) -> None:
         problem, (losses, duals, correlations) = self.problem, self._measured
@@ -118,6 +140,7 @@ class CoordinateDescent(Solver):
         objectives = [
             loss + sum(penalties[own]) for loss, (own, _) in zip(losses, problem.parts, strict=True)
         ]
+        self._smoothed = self._smoothed_loss + sum(penalties)  # What the steps lower.
         self._judge_parts(
             objectives,
             dual_objectives(problem, duals, correlations) if self._is_certified else None,
@@ -145,7 +168,7 @@ class CoordinateDescent(Solver):
         scores = self._scores[k] if offset is None else self._scores[k] + offset
         slopes, curvatures, change = np.empty((3, problem.data.rows))
         old, new = self._w[k, features], self._w[k, features]
-        value = part.targets.evaluate(scores, slopes, curvatures) + problem.penalty.value(
+        value = self._evaluate(part, scores, slopes, curvatures) + problem.penalty.value(
             old, features
         )
         reduction = output.cut**2  # The gap falls as the square root of a sweep's gain.
@@ -156,15 +179,15 @@ class CoordinateDescent(Solver):
             reduction = max(reduction, _NEWTON_FORCING)
         intercept, gain = self._columns.kernel.descend(
             output.places, _core.multiply(slopes, problem.weights), curvatures, output.terms,
-            problem.fit_intercept, reduction, output.goal or 0.0, new, change,
+            problem.fit_intercept, reduction, max(output.goal or 0.0, _ROUNDING_GAIN * value), new, change,
         )  # fmt: skip
         if output.goal is None:
-            output.goal = gain * output.cut**2
+            output.goal = max(gain * output.cut**2, _ROUNDING_GAIN * value)
 
         length, trial = 1.0, new
         while not problem.loss.is_quadratic:
-            loss = part.targets.evaluate(
-                _core.combine(1, scores, length, change), slopes, curvatures
+            loss = self._evaluate(
+                part, _core.combine(1, scores, length, change), slopes, curvatures
             )
             if loss + problem.penalty.value(trial, features) <= value * (1 + ROUNDING):
                 break

@@ -1,9 +1,4 @@
-"""Preconditioned Newton-CG, on the line search and the faces of `minimize`.
-
-A loss with kinks is replaced by its Moreau envelope about the current multipliers, which then move
-to the envelope's slopes while it sharpens. That is the augmented Lagrangian method, and it ends on
-the optimum of the loss itself (Li, Sun and Toh, 2018).
-"""
+"""Preconditioned Newton-CG, on the line search and the faces of `minimize`."""
 
 import math
 
@@ -16,6 +11,7 @@ from downslope.linear._problem.duality import has_certificate, lower_bound
 from downslope.linear._problem.problem import Problem
 from downslope.linear._solvers.base import Solver, Start, part_objectives
 from downslope.linear._solvers.preconditioner import Kind, Preconditioner
+from downslope.linear._solvers.smoothing import Smoothing
 
 # Damping is added to the curvature, as a share of its typical value, as in Levenberg and
 # Marquardt's method. It rises after a step that the line search has cut to less than the last
@@ -34,13 +30,9 @@ _DECREMENT_MARGIN = (
 # The gap costs a pass, so it waits for a step that gains less than this many times the tolerance.
 _NEARLY_THERE = 1e4
 _WOLFE_CURVATURE = 0.5  # Stricter than usual, since a trial costs less than a Newton iteration.
-_PROXIMAL_LENGTHS = (1, 0.5, 0.2, 0.05, 0.01)
+_PROXIMAL_LENGTHS = (1, 0.5, 0.2, 0.05, 0.01)  # A step that needs a shorter one needs more damping.
+_SHORT_PROXIMAL_STEP = 0.5
 _PATIENCE = 5  # Iterations without progress.
-# A loss is smoothed if its curvature exceeds the typical one by this factor.
-_SHARP = 10
-# The multipliers move when the envelope's optimum is this near, as a share of what their move
-# changes. Its parameter falls by a factor unless its error has, down to a share of the first one.
-_INNER_ACCURACY, _SHARPENING, _LEAST_SMOOTHING = 0.002, 4, 1e-9
 
 
 class _Point(solve.Point):
@@ -52,8 +44,8 @@ class _Point(solve.Point):
 
 
 class _Smooth(solve.Problem):
-    def __init__(self, problem: Problem, smoothing: float, multipliers: Array | None) -> None:
-        self.problem, self.smoothing, self.multipliers = problem, smoothing, multipliers
+    def __init__(self, problem: Problem, smoothing: Smoothing) -> None:
+        self.problem, self.smoothing = problem, smoothing
         self.domain, penalty = solve.Domain((problem.size,), None, 0), problem.penalty
         if not penalty.is_smooth:
             factors = np.broadcast_to(penalty.by_feature(1.0), penalty.shape)
@@ -66,7 +58,7 @@ class _Smooth(solve.Problem):
         sums, slopes = np.zeros(problem.size), np.empty(shape)
         curvatures = None if problem.loss.couples_outputs else np.empty(shape)
         loss = problem.term.loss(
-            x, sums, None, slopes, curvatures, self.smoothing, self.multipliers
+            x, sums, None, slopes, curvatures, self.smoothing.parameter, self.smoothing.multipliers
         )
         value = float(problem.total(loss)) + problem.penalty.value(
             problem.data.unpack(x)[0], l1=False
@@ -96,6 +88,7 @@ class _Direction(solve.Direction):
         self._preconditioner = Preconditioner(smooth.problem, seed)
         self.damping, self.decrement = _FIRST_DAMPING, math.inf
         self.is_careful = False
+        self.proximal_length: float | None = None  # Of the last such step. 0 if it failed.
         self.is_reliable = False  # Whether the last decrement is.
 
     def _prepare(self, point: _Point, free: Array | None) -> float:
@@ -121,8 +114,10 @@ class _Direction(solve.Direction):
             trial = self._smooth.at(
                 np.clip(_core.combine(1, point.x, length, move), *self._problem.bounds)
             )
-            if trial.value < point.value:
+            if trial.value <= point.value + point.noise:
+                self.proximal_length = length
                 return trial
+        self.proximal_length = 0
         return point
 
     def propose(self, point: solve.Point, free: Array | None) -> Array | None:
@@ -182,23 +177,17 @@ class Newton(Solver):
 
     def __init__(self, problem: Problem, start: Start, tol: float, seed: int) -> None:
         super().__init__(problem, start, tol, seed)
-        smoothing, multipliers = 0.0, None
-        if self.needs_smoothing(problem):
-            smoothing = 1 / problem.typical_curvature
-            multipliers = np.zeros(problem.data.rows) if start.duals is None else start.duals
-        self._smooth = _Smooth(problem, smoothing, multipliers)
+        self._smoothing = Smoothing(problem, start.duals)
+        self._smooth = _Smooth(problem, self._smoothing)
         self._direction = _Direction(self._smooth, seed)
         search = Wolfe(curvature=_WOLFE_CURVATURE, strong=self._smooth.domain.plain)
         self._descent = solve.Descent(self._direction, search, None, 0)
         self._point = self._smooth.at(self.model)
-        self.objective = problem.objective(self.model) if smoothing else self._point.value
+        self.objective = (
+            problem.objective(self.model) if self._smoothing.parameter else self._point.value
+        )
         self._is_certified, self._bound = has_certificate(problem), 0.0
-        self._idle, self._smoothing_error = 0, 0.0
-
-    @staticmethod
-    def needs_smoothing(problem: Problem) -> bool:
-        loss = problem.loss
-        return loss.has_dual_step and loss.max_curvature > _SHARP * problem.typical_curvature
+        self._idle = 0
 
     def advance(self) -> None:
         problem, smooth, direction = self.problem, self._smooth, self._direction
@@ -206,17 +195,15 @@ class Newton(Solver):
         new = self._descent.step(point := direction.choose_support(before))
         point = self._point = new if isinstance(new, _Point) else point
         is_short = new is None or self._descent.last_length < _SHORT_STEP
+        if direction.proximal_length is not None:
+            is_short = direction.proximal_length < _SHORT_PROXIMAL_STEP
         damping = direction.damping * (_DAMPING_RISE if is_short else _DAMPING_FALL)
         direction.damping = min(max(damping, _LEAST_DAMPING), _MOST_DAMPING)
 
-        objective, smoothing_error, proximal_term = point.value, 0.0, 0.0
-        self.duals = point.slopes.ravel()
-        if smooth.multipliers is not None:
+        objective, self.duals = point.value, point.slopes.ravel()
+        if self._smoothing.parameter:
             objective = problem.objective(point.x)
-            proximal_term = (
-                smooth.smoothing / 2 * problem.mean(np.square(self.duals - smooth.multipliers))
-            )
-            smoothing_error = objective - point.value - proximal_term  # Its part of the gap.
+            self._smoothing.measure(objective, point.value, self.duals)
         if objective <= self.objective + point.noise:
             self.model, self.objective = point.x, objective
         remaining = max(direction.decrement, before.value - point.value)
@@ -230,27 +217,19 @@ class Newton(Solver):
             self.gap = max(self.objective - self._bound, 0.0)
         has_progressed = before.value - point.value > point.noise or self.gap < gap / 2
         self._idle = 0 if has_progressed else self._idle + 1
-        self._judge(remaining, smoothing_error, allowed)
-
-        is_solved = remaining <= _INNER_ACCURACY * max(proximal_term, smoothing_error)
-        if smoothing_error > max(allowed / _SHARPENING, point.noise) and is_solved:
-            smooth.multipliers = self.duals
-            if smoothing_error > self._smoothing_error / _SHARPENING:
-                smooth.smoothing = max(
-                    smooth.smoothing / _SHARPENING, _LEAST_SMOOTHING / problem.typical_curvature
-                )
-            self._smoothing_error = smoothing_error
+        self._judge(remaining, allowed)
+        if self._smoothing.sharpen(remaining, max(allowed, point.noise)):
             self._point, self._idle = smooth.at(point.x), 0
         self.done = self.error <= self.tol or self._idle >= _PATIENCE
 
-    def _judge(self, remaining: float, smoothing_error: float, allowed: float) -> None:
+    def _judge(self, remaining: float, allowed: float) -> None:
         """By the gap. Where there is none, or rounding keeps it open, by the Newton decrement."""
         problem, direction, noise = self.problem, self._direction, self._point.noise
         excess = self.gap if self._is_certified else math.inf
         if excess > allowed and (not self._is_certified or self._idle > 1):
             # A sharp envelope makes Newton's step short even where the slopes are out of balance.
-            enough = self._smooth.smoothing * (allowed / problem.score_scale) ** 2 or math.inf
-            estimate = max(_DECREMENT_MARGIN * max(remaining - noise, 0), 2 * smoothing_error)
+            enough = self._smoothing.parameter * (allowed / problem.score_scale) ** 2 or math.inf
+            estimate = max(_DECREMENT_MARGIN * max(remaining - noise, 0), 2 * self._smoothing.error)
             if direction.decrement <= max(enough, noise) and estimate <= max(allowed, noise):
                 if direction.is_reliable:
                     excess, self.gap = estimate, math.nan
