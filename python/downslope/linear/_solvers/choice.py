@@ -10,7 +10,7 @@ from downslope.linear._problem.duality import has_certificate
 from downslope.linear._problem.problem import Problem
 from downslope.linear._solvers.base import Build, Check
 from downslope.linear._solvers.coordinates import CoordinateDescent
-from downslope.linear._solvers.dual import Dual, condition_number
+from downslope.linear._solvers.dual import Dual, condition_number, needs_proximal
 from downslope.linear._solvers.gram import CoordinatesOnGram, Direct
 from downslope.linear._solvers.minibatch import Minibatch
 from downslope.linear._solvers.newton import Newton
@@ -35,6 +35,9 @@ _GRAM_PER_ENTRY, _NEGLIGIBLE_GRAM, _GRAM_PER_ENTRY_ON_A_PATH = 512, 2**28, 2048
 _EASY_DUAL, _EASY_WIDE_DUAL, _EASY_KINKED_DUAL = 3, 30, 100
 # Newton on a loss with kinks costs about this many epochs of the dual solver, and this many blocks.
 _EPOCHS_OF_NEWTON, _BLOCKS_OF_NEWTON = 100, 20
+# With up to this many rows for each feature, data may be separable. The dual solver then gets at
+# least this many epochs without its proximal term.
+_ROWS_PER_FEATURE, _EPOCHS_OF_PLAIN_DUAL = 4, 300
 
 
 class Stage(NamedTuple):
@@ -58,7 +61,7 @@ def choose(
     first_ones = {
         "cd": lambda: _coordinates(problem, on_path),
         "direct": lambda: [Stage(name, Direct)],
-        "dual": lambda: [_dual(problem, math.inf)],
+        "dual": lambda: _duals(problem, gives_up=False),
     }
     return [*first_ones[name](), *(Stage(None, stage.build) for stage in _newton(problem))]
 
@@ -98,17 +101,22 @@ def _automatic(problem: Problem, on_path: bool) -> list[Stage]:
             penalty.l1 and (loss.is_quadratic or not is_tall)
         ):
             return [*_coordinates(problem, on_path), *newton]
-    is_small = has_covariances and problem.stored < SMALL
+    is_small = (
+        has_covariances and problem.stored < SMALL and problem.weighted_rows > problem.data.columns
+    )
     if penalty.project is not None or loss.couples_outputs or not loss.has_dual_step or is_small:
         return newton
     if loss.is_smooth:
         is_easy = condition_number(problem) < (_EASY_DUAL if has_covariances else _EASY_WIDE_DUAL)
-    else:
-        is_easy = not has_covariances or condition_number(problem) < _EASY_KINKED_DUAL
-    patience = math.inf
-    if can_hold_covariances(problem):
-        patience = _EPOCHS_OF_NEWTON + _BLOCKS_OF_NEWTON * covariance_cost(problem, Kind.SAMPLED)
-    return [_dual(problem, patience), *newton] if is_easy else newton
+        return _duals(problem, gives_up=True) * is_easy + newton
+    is_easy = not has_covariances or condition_number(problem) < _EASY_KINKED_DUAL
+    return _duals(problem, gives_up=True) * (is_easy or _may_be_separable(problem)) + newton
+
+
+def _may_be_separable(problem: Problem) -> bool:
+    return (
+        problem.penalty.l2 > 0 and problem.weighted_rows <= _ROWS_PER_FEATURE * problem.data.columns
+    )
 
 
 def _gram_pays(problem: Problem, on_path: bool, *, either_side: bool = False) -> bool:
@@ -129,11 +137,20 @@ def _coordinates(problem: Problem, on_path: bool) -> list[Stage]:
     return [Stage("cd", CoordinateDescent)]
 
 
-def _dual(problem: Problem, patience: float) -> Stage:
-    build = partial(Dual, patience=patience)
-    return Stage(
-        "dual", partial(Separately, build=build, is_serial=True) if problem.is_split else build
-    )
+def _duals(problem: Problem, *, gives_up: bool) -> list[Stage]:
+    """It `gives_up` if Newton would be faster, which needs covariances."""
+    patience = float(_EPOCHS_OF_NEWTON)
+    if can_hold_covariances(problem):
+        patience += _BLOCKS_OF_NEWTON * covariance_cost(problem, Kind.SAMPLED)
+    is_last = not (gives_up and can_hold_covariances(problem))
+    builds: list[Build] = [partial(Dual, patience=math.inf if is_last else patience)]
+    if _may_be_separable(problem) and needs_proximal(problem):
+        plain = partial(Dual, patience=max(patience, _EPOCHS_OF_PLAIN_DUAL), is_plain=True)
+        builds = [plain, *builds * is_last]
+    return [
+        Stage("dual", partial(Separately, build=b, is_serial=True) if problem.is_split else b)
+        for b in builds
+    ]
 
 
 def _newton(problem: Problem) -> list[Stage]:

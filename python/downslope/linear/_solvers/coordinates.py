@@ -17,6 +17,7 @@ from downslope.linear._problem.data import WorkingColumns
 from downslope.linear._problem.duality import dual_objectives, feasible_duals, has_certificate
 from downslope.linear._problem.problem import Problem
 from downslope.linear._solvers.base import ROUNDING, Solver, Start
+from downslope.linear._solvers.line import step_length
 from downslope.linear._solvers.smoothing import Smoothing
 
 # As many features enter as the support has, and at least these: a fixed number, and a share of all,
@@ -27,7 +28,6 @@ _FEWEST_ENTRANTS, _SHARE_OF_ENTRANTS = 50, 1 / 100
 _CUT_WHILE_GROWING, _DEEPEST_CUT, _BEYOND_TOLERANCE = 0.1, 1e-4, 0.3
 _NEWTON_FORCING = 1e-2  # A quadratic model is solved until a sweep gains this share of the first's.
 _MOST_NEWTON_STEPS = 20  # On one working set.
-_MOST_HALVINGS = 40
 _ROUNDING_GAIN = 1e-30  # Of the objective. The rounding errors of the slopes cause about as much.
 # Added to the curvature, as a share of its typical value, where a loss is flat. It grows when steps
 # have to be shortened, as in Levenberg and Marquardt's method.
@@ -184,17 +184,17 @@ class CoordinateDescent(Solver):
         if output.goal is None:
             output.goal = max(gain * output.cut**2, _ROUNDING_GAIN * value)
 
-        length, trial = 1.0, new
-        while not problem.loss.is_quadratic:
+        def coefficients_at(length: float) -> Array:
+            return new if length == 1 else np.clip(old + length * (new - old), *output.terms[2:])
+
+        def value_at(length: float) -> float:
             loss = self._evaluate(
                 part, _core.combine(1, scores, length, change), slopes, curvatures
             )
-            if loss + problem.penalty.value(trial, features) <= value * (1 + ROUNDING):
-                break
-            length = length / 2 if length > 0.5**_MOST_HALVINGS else 0.0
-            trial = np.clip(old + length * (new - old), *output.terms[2:])
-            if length == 0:
-                break
+            return loss + problem.penalty.value(coefficients_at(length), features)
+
+        length = 1.0 if problem.loss.is_quadratic else step_length(value_at, value)
+        trial = coefficients_at(length)
         damping = self._damping[k]
         grown = max(damping * _DAMPING_FACTOR, _DAMPING_AFTER_FAILURE)
         self._damping[k] = (

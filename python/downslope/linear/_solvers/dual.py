@@ -44,17 +44,32 @@ def condition_number(problem: Problem) -> float:
     return float(squares * problem.typical_curvature / (l2 * problem.weighted_rows))
 
 
+def needs_proximal(problem: Problem) -> bool:
+    return condition_number(problem) > _ILL_CONDITIONED
+
+
 class Dual(Solver):
-    """It gives up when the gap falls so slowly that more than `patience` further epochs are due."""
+    """It gives up when the gap falls so slowly that more than `patience` further epochs are due.
+
+    `is_plain` leaves out the proximal term wherever there is an L2 term. Where the rows that matter
+    are fewer than the features, as in separable data, the dual is well conditioned without it.
+    """
 
     def __init__(
-        self, problem: Problem, start: Start, tol: float, seed: int, *, patience: float = math.inf
+        self,
+        problem: Problem,
+        start: Start,
+        tol: float,
+        seed: int,
+        *,
+        patience: float = math.inf,
+        is_plain: bool = False,
     ) -> None:
         super().__init__(problem, start, tol, seed)
         self._seeds, self._patience = np.random.default_rng(seed), patience
         self._rows = self._unsettled = np.flatnonzero(problem.weights)
         self._margin, self._is_certified = problem.score_scale, has_certificate(problem)
-        self._choose_metric()
+        self._choose_metric(is_plain)
         self._bound, self._errors = 0.0, list[float]()
 
         self._duals = self.duals = np.zeros(problem.data.rows * problem.outputs)
@@ -66,7 +81,7 @@ class Dual(Solver):
         if start.model is not None:
             self.model, self.objective = self.model.copy(), problem.objective(self.model)
             self._start_warm(start.duals)
-        if start.model is not None or self._has_centre or not self._is_plain:
+        if start.model is not None or self._has_centre or not self._is_uniform:
             self._follow(self._centre, first=True)
         self._rounds_at_centre = 0
 
@@ -86,7 +101,7 @@ class Dual(Solver):
             self._duals[:], sums[:] = 0, 0  # They belong to some other problem.
         coefficients -= np.outer(intercepts, problem.centre[0])
 
-    def _choose_metric(self) -> None:
+    def _choose_metric(self, is_plain: bool) -> None:
         problem, penalty, count = self.problem, self.problem.penalty, len(self._rows)
         self._means, self._centred = problem.centre
         self._proximal: Array | None = None
@@ -94,10 +109,10 @@ class Dual(Solver):
             np.array([1 / (penalty.l2 or 1)]),
             problem.data.by_row.squared_norms,
         )
-        needs_proximal = condition_number(problem) > _ILL_CONDITIONED
-        self._is_plain = not needs_proximal and penalty.l1 == 0 and penalty.factors is None
-        self._l1 = None if self._is_plain else penalty.by_feature(penalty.l1)
-        if needs_proximal:
+        is_proximal = penalty.weakest_l2 == 0 if is_plain else needs_proximal(problem)
+        self._is_uniform = not is_proximal and penalty.l1 == 0 and penalty.factors is None
+        self._l1 = None if self._is_uniform else penalty.by_feature(penalty.l1)
+        if is_proximal:
             per_row, l2 = float(problem.moments.presence.sum()), penalty.by_feature(penalty.l2)
             wanted = (
                 problem.moments.entry_squares(self._means)
@@ -106,13 +121,14 @@ class Dual(Solver):
                 / (count * _WELL_CONDITIONED)
             )
             quadratic = np.maximum(np.where(wanted > 0, wanted, 1.0), l2)
+            quadratic = np.where(l2 > 0, l2, quadratic) if is_plain else quadratic
             self._inverse_l2, self._proximal = 1 / quadratic, quadratic - l2
-        elif not self._is_plain:
+        elif not self._is_uniform:
             self._inverse_l2 = 1 / penalty.by_feature(penalty.l2)
-        if not self._is_plain or len(self._centred):
-            scales = np.ones(problem.data.columns) if self._is_plain else self._inverse_l2
+        if not self._is_uniform or len(self._centred):
+            scales = np.ones(problem.data.columns) if self._is_uniform else self._inverse_l2
             self._norms = problem.data.by_row.row_norms(scales, self._means)
-        typical = problem.mean(self._norms) * (self._inverse_l2[0] if self._is_plain else 1)
+        typical = problem.mean(self._norms) * (self._inverse_l2[0] if self._is_uniform else 1)
         least = _LEAST_INTERCEPT_WEIGHT / problem.typical_curvature
         self._intercept_inverse_l2 = (
             max(_INTERCEPT_SHARE * typical, least) if problem.fit_intercept else 0
@@ -133,8 +149,8 @@ class Dual(Solver):
         (w, b), (centre_w, centre_b) = data.unpack(self._iterate), data.unpack(centre)
         if first:
             b *= -self._intercept_inverse_l2
-            w *= -self._inverse_l2[0] if self._is_plain else -1
-            self._correlations = None if self._is_plain else w.ravel(data.order).copy()
+            w *= -self._inverse_l2[0] if self._is_uniform else -1
+            self._correlations = None if self._is_uniform else w.ravel(data.order).copy()
         b += centre_b
         if self._correlations is not None and (first or self._proximal is not None):
             assert self._l1 is not None
@@ -202,7 +218,7 @@ class Dual(Solver):
         unit, drift = problem.error_unit(self.objective), self._recentre(last_gain)
         if self._is_certified:
             # Without a centre, the iterate is the sum of the rows, and no pass is needed.
-            is_known = self._is_plain and not problem.fit_intercept
+            is_known = self._is_uniform and not problem.fit_intercept
             known = problem.data.unpack(model)[0] * -problem.penalty.l2 if is_known else None
             self._bound = max(self._bound, lower_bound(problem, self._duals, known))
             self.gap = max(self.objective - self._bound, 0.0)

@@ -1,5 +1,6 @@
 """Preconditioned Newton-CG, on the line search and the faces of `minimize`."""
 
+import functools
 import math
 
 import numpy as np
@@ -10,6 +11,7 @@ from downslope.line_search import Wolfe
 from downslope.linear._problem.duality import has_certificate, lower_bound
 from downslope.linear._problem.problem import Problem
 from downslope.linear._solvers.base import Solver, Start, part_objectives
+from downslope.linear._solvers.line import step_length
 from downslope.linear._solvers.preconditioner import Kind, Preconditioner
 from downslope.linear._solvers.smoothing import Smoothing
 
@@ -30,8 +32,7 @@ _DECREMENT_MARGIN = (
 # The gap costs a pass, so it waits for a step that gains less than this many times the tolerance.
 _NEARLY_THERE = 1e4
 _WOLFE_CURVATURE = 0.5  # Stricter than usual, since a trial costs less than a Newton iteration.
-_PROXIMAL_LENGTHS = (1, 0.5, 0.2, 0.05, 0.01)  # A step that needs a shorter one needs more damping.
-_SHORT_PROXIMAL_STEP = 0.5
+_SHORT_PROXIMAL_STEP = 0.5  # The same as _SHORT_STEP, for a step whose length is exact.
 _PATIENCE = 5  # Iterations without progress.
 
 
@@ -110,15 +111,17 @@ class _Direction(solve.Direction):
             return point
         self._prepare(point, None)
         move = self._preconditioner.proximal_step(point.x, point.gradient)
-        for length in _PROXIMAL_LENGTHS:
-            trial = self._smooth.at(
+
+        @functools.lru_cache(maxsize=1)
+        def at(length: float) -> _Point:
+            return self._smooth.at(
                 np.clip(_core.combine(1, point.x, length, move), *self._problem.bounds)
             )
-            if trial.value <= point.value + point.noise:
-                self.proximal_length = length
-                return trial
-        self.proximal_length = 0
-        return point
+
+        length = self.proximal_length = step_length(lambda length: at(length).value, point.value)
+        if length < _SHORT_PROXIMAL_STEP:
+            self._preconditioner.renew()
+        return at(length) if length else point
 
     def propose(self, point: solve.Point, free: Array | None) -> Array | None:
         assert isinstance(point, _Point)

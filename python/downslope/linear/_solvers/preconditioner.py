@@ -200,8 +200,10 @@ class _Block:
 class Preconditioner:
     def __init__(self, problem: Problem, seed: int) -> None:
         self._problem, self._rng = problem, np.random.default_rng(seed)
-        self.kind = Kind.SAMPLED if has_cheap_covariances(problem) else Kind.DIAGONAL
         self._best = Kind.EXACT if can_hold_covariances(problem) else Kind.DIAGONAL
+        # Only a block can choose the support well.
+        is_wanted = has_cheap_covariances(problem) or problem.penalty.l1 > 0
+        self.kind = min(Kind.SAMPLED, self._best) if is_wanted else Kind.DIAGONAL
         self._blocks: list[_Block] = []
         self._since_measuring = self._since_upgrade = 0
 
@@ -218,6 +220,10 @@ class Preconditioner:
             self._problem, Kind(self.kind + 1)
         ):
             self.kind, self._blocks, self._since_upgrade = Kind(self.kind + 1), [], 0
+
+    def renew(self) -> None:
+        """Have the next `prepare` measure the blocks again, since they have misled a step."""
+        self._blocks = []
 
     def prepare(self, curvatures: Array, damping: float, free: Array | None) -> None:
         """For these (rows, outputs) curvatures, on the (outputs, columns) entries that are free."""
