@@ -150,9 +150,8 @@ struct Tweedie {
   // value stands in (Fisher's scoring).
   DOWNSLOPE_INLINE T curvature(T y, T p) const {
     const Terms t = terms(y, p);
-    const bool convex = (power >= 1) & (power <= 2);
-    return t.factor *
-           ((convex ? alpha() : 1) * t.exp_alpha - (convex ? beta() : 0) * t.share * t.exp_beta);
+    const T own = abs(power - 1.5) <= 0.5 ? beta() : 0;
+    return t.factor * ((1 + own) * t.exp_alpha - own * t.share * t.exp_beta);
   }
 };
 

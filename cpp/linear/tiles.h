@@ -45,27 +45,45 @@ DOWNSLOPE_INLINE void in_blocks(size_t n, Body body, size_t first = 0) {
   if constexpr (Width > 1) in_blocks<Width - 1>(n, body, first);
 }
 
+// A row's last columns are read as one vector that ends with the row. This is 1 in the lanes that
+// no earlier vector has covered, and otherwise 0.
+DOWNSLOPE_INLINE Lanes last_lanes(size_t n) {
+  Lanes mask;
+  for (size_t i = 0; i < kLanes; ++i) mask[i] = i + n % kLanes >= kLanes ? 1 : 0;
+  return mask;
+}
+
+template <size_t Width = kLanes / 2>
+DOWNSLOPE_INLINE double add_lanes(Lanes x) {
+  const Lanes sum = x + [=]<size_t... I>(std::index_sequence<I...>) DOWNSLOPE_LAMBDA {
+    return __builtin_shufflevector(x, x, (I ^ Width)...);
+  }(std::make_index_sequence<kLanes>{});
+  if constexpr (Width == 1) {
+    return sum[0];
+  } else {
+    return add_lanes<Width / 2>(sum);
+  }
+}
+
 template <size_t R, size_t K, class T>
 void score_block(Fixed<R>, Fixed<K>, const Row<T, void>* rows, const double* w, size_t outputs,
                  double* scores) {
-  const size_t n = rows[0].n, whole = n / kLanes * kLanes;
+  const size_t n = rows[0].n;
   Lanes sums[R][K] = {};
-  for (size_t j = 0; j < whole; j += kLanes) {
+  const auto add = [&](size_t j, auto mask) DOWNSLOPE_LAMBDA {
     Lanes x[R];
     unrolled<R>([&](size_t r) DOWNSLOPE_LAMBDA { x[r] = load_lanes(rows[r].values + j); });
     unrolled<K>([&](size_t k) DOWNSLOPE_LAMBDA {
-      const Lanes weights = load_lanes(w + k * n + j);
+      const Lanes weights = load_lanes(w + k * n + j) * mask;
       unrolled<R>([&](size_t r) DOWNSLOPE_LAMBDA { sums[r][k] += x[r] * weights; });
     });
-  }
+  };
+  for (size_t j = 0; j + kLanes <= n; j += kLanes) add(j, 1.0);
+  if (n > kLanes && n % kLanes) add(n - kLanes, last_lanes(n));
   unrolled<R * K>([&](size_t at) DOWNSLOPE_LAMBDA {
-    const size_t r = at / K, k = at % K;
-    const Lanes lanes = sums[r][k];
-    double total = 0;
-    for (size_t i = 0; i < kLanes; ++i) total += lanes[i];
-    scores[r * outputs + k] += total;
+    scores[at / K * outputs + at % K] += add_lanes(sums[at / K][at % K]);
   });
-  for (size_t j = whole; j < n; ++j) {
+  for (size_t j = 0; n < kLanes && j < n; ++j) {
     for (size_t r = 0; r < R; ++r) {
       for (size_t k = 0; k < K; ++k) scores[r * outputs + k] += rows[r].values[j] * w[k * n + j];
     }
@@ -76,30 +94,33 @@ void score_block(Fixed<R>, Fixed<K>, const Row<T, void>* rows, const double* w, 
 template <size_t K, class T>
 void add_block(Fixed<K>, const Row<T, void>* rows, const Row<T, void>* coming, size_t count,
                const double* factors, size_t outputs, double* total) {
-  constexpr size_t kWidth = 2;
-  const size_t n = rows[0].n, whole = n / (kWidth * kLanes) * (kWidth * kLanes);
-  for (size_t j = 0; j < whole; j += kWidth * kLanes) {
-    Lanes sums[K * kWidth];
-    const auto target = [=](size_t at) DOWNSLOPE_LAMBDA {
-      return total + at / kWidth * n + j + at % kWidth * kLanes;
-    };
-    unrolled<K * kWidth>([&](size_t at) DOWNSLOPE_LAMBDA { sums[at] = load_lanes(target(at)); });
+  const size_t n = rows[0].n;
+  const auto add = [=]<size_t Width>(Fixed<Width>, size_t j, auto mask) DOWNSLOPE_LAMBDA {
+    Lanes sums[K * Width] = {};
     for (size_t r = 0; r < count; ++r) {
-      __builtin_prefetch(coming[r].values + j, 0, 2);
-      unrolled<K * kWidth>([&](size_t at) DOWNSLOPE_LAMBDA {
-        const Lanes x = load_lanes(rows[r].values + j + at % kWidth * kLanes);
-        sums[at] += factors[r * outputs + at / kWidth] * x;
+      unrolled<(Width * kLanes * sizeof(T) + 63) / 64>([&](size_t line) DOWNSLOPE_LAMBDA {
+        __builtin_prefetch(coming[r].values + j + line * 64 / sizeof(T), 0, 2);
+      });
+      unrolled<K * Width>([&](size_t at) DOWNSLOPE_LAMBDA {
+        const Lanes x = load_lanes(rows[r].values + j + at % Width * kLanes);
+        sums[at] += factors[r * outputs + at / Width] * x;
       });
     }
-    unrolled<K * kWidth>([&](size_t at) DOWNSLOPE_LAMBDA {
-      const Lanes lanes = sums[at];
-      __builtin_memcpy(target(at), &lanes, sizeof(Lanes));
+    unrolled<K * Width>([&](size_t at) DOWNSLOPE_LAMBDA {
+      double* const target = total + at / Width * n + j + at % Width * kLanes;
+      const Lanes lanes = load_lanes(target) + sums[at] * mask;
+      __builtin_memcpy(target, &lanes, sizeof(Lanes));
     });
-  }
-  for (size_t j = whole; j < n; ++j) {
-    for (size_t r = 0; r < count; ++r) {
-      for (size_t k = 0; k < K; ++k)
-        total[k * n + j] += factors[r * outputs + k] * rows[r].values[j];
+  };
+  size_t j = 0;
+  for (; j + 2 * kLanes <= n; j += 2 * kLanes) add(Fixed<2>{}, j, 1.0);
+  if (j + kLanes <= n) add(Fixed<1>{}, j, 1.0);
+  if (n > kLanes && n % kLanes) add(Fixed<1>{}, n - kLanes, last_lanes(n));
+  for (j = 0; n < kLanes && j < n; ++j) {
+    for (size_t k = 0; k < K; ++k) {
+      double sum = 0;
+      for (size_t r = 0; r < count; ++r) sum += factors[r * outputs + k] * rows[r].values[j];
+      total[k * n + j] += sum;
     }
   }
 }

@@ -95,6 +95,16 @@ class Data:
             self.X[:, columns].tocsc() if self.is_sparse else np.asfortranarray(self.X.T[columns].T)
         )
 
+    def take_rows(self, rows: Array, kept: Array) -> tuple["Data", Array]:
+        """A copy of these rows, and the columns that it has: those with an entry, and `kept`."""
+        if not self.is_sparse:
+            return Data(self.X[rows]), np.arange(self.columns)
+        part = self.X[rows].tocsr()
+        used, places = np.unique(np.concatenate([part.indices, kept, [0]]), return_inverse=True)
+        return Data(
+            sparse.csr_array((part.data, places[: part.nnz], part.indptr), (len(rows), len(used)))
+        ), used
+
     def dense_columns(self, columns: Array | slice) -> Array:
         part = self.X[:, columns]
         return np.asarray(part.toarray() if self.is_sparse else part, np.float64)

@@ -31,6 +31,7 @@ _DECREMENT_MARGIN = (
 )
 # The gap costs a pass, so it waits for a step that gains less than this many times the tolerance.
 _NEARLY_THERE = 1e4
+_GAP_MARGIN = 10  # Or for an estimate of it within this factor, where there is one.
 _WOLFE_CURVATURE = 0.5  # Stricter than usual, since a trial costs less than a Newton iteration.
 _SHORT_PROXIMAL_STEP = 0.5  # The same as _SHORT_STEP, for a step whose length is exact.
 _PATIENCE = 5  # Iterations without progress.
@@ -211,9 +212,8 @@ class Newton(Solver):
             self.model, self.objective = point.x, objective
         remaining = max(direction.decrement, before.value - point.value)
         allowed = self.tol * problem.error_unit(self.objective)
-        is_near = not allowed or remaining <= _NEARLY_THERE * allowed
         if self._is_certified:
-            if is_near:
+            if not allowed or self._idle or self._may_close_the_gap(remaining, allowed):
                 self._bound = max(
                     self._bound, lower_bound(problem, point.slopes, point.correlations)
                 )
@@ -224,6 +224,20 @@ class Newton(Solver):
         if self._smoothing.sharpen(remaining, max(allowed, point.noise)):
             self._point, self._idle = smooth.at(point.x), 0
         self.done = self.error <= self.tol or self._idle >= _PATIENCE
+
+    def _may_close_the_gap(self, remaining: float, allowed: float) -> bool:
+        """With an intercept, measuring the gap takes a pass of its own."""
+        problem, penalty = self.problem, self.problem.penalty
+        if self._smoothing.parameter or not (
+            problem.fit_intercept and penalty.is_smooth and penalty.weakest_l2
+        ):
+            return remaining <= _NEARLY_THERE * allowed
+        # The gap of a ridge penalty is the squared gradient over twice its strength.
+        w, b = problem.data.unpack(self._point.gradient)
+        gradient = w - b[:, None] * problem.moments.mean
+        return (
+            float(np.sum(gradient**2 / penalty.by_feature(penalty.l2))) <= 2 * _GAP_MARGIN * allowed
+        )
 
     def _judge(self, remaining: float, allowed: float) -> None:
         """By the gap. Where there is none, or rounding keeps it open, by the Newton decrement."""

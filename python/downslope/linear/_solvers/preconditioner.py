@@ -28,6 +28,7 @@ _MOST_FEATURES, _MOST_ENTRIES = 4096, 2**24
 # A sample has this many rows, or twice the features. Its diagonal is raised by this share for each
 # feature that there is to a row, since a sample underrates the smallest eigenvalues.
 _SAMPLED_ROWS, _SAMPLING_NOISE = 2000, 1e-2
+_SAMPLED_SHARE = 0.1  # Of the rows. Gathering more would cost as much as a pass.
 _SINGLE_PRECISION_FROM = 64  # Features. Below, the products cost less than gathering the rows.
 _THREADS_FROM = 128  # Features. Below, starting threads costs more than they save.
 # The least shift of a diagonal of ones, the first after a failed factorization, its growth, and
@@ -65,10 +66,19 @@ def can_hold_covariances(problem: Problem) -> bool:
     )
 
 
+def _sample_size(problem: Problem) -> float:
+    columns = problem.data.columns
+    # As many as cost half a product, which many narrow rows can afford.
+    affordable = min(
+        _PRODUCT_COST * problem.stored / columns**2, _SAMPLED_SHARE * problem.weighted_rows
+    )
+    return max(2 * columns, _SAMPLED_ROWS, affordable)
+
+
 def covariance_cost(problem: Problem, kind: Kind) -> float:
     """Of measuring and factorizing a block, in products with its part of the Hessian."""
     columns, rows = problem.data.columns, problem.weighted_rows
-    rows = min(rows, max(2 * columns, _SAMPLED_ROWS)) if kind is Kind.SAMPLED else 2 * rows
+    rows = min(rows, _sample_size(problem)) if kind is Kind.SAMPLED else 2 * rows
     return (
         columns**2
         * (rows + columns / 3)
@@ -95,7 +105,7 @@ def sample_rows(
         count / 2 / weights.sum(), weights, count / 2 / (shares.sum() or 1), shares
     )
     ends = np.cumsum(np.minimum(chances, 1, out=chances))
-    drawn = np.unique(np.searchsorted(ends, np.arange(1 - offset, ends[-1])))
+    drawn = np.flatnonzero(np.diff((ends + offset).astype(np.int64), prepend=0) > 0)
     return rows[drawn], weights[drawn] / chances[drawn]
 
 
@@ -107,7 +117,7 @@ class _Block:
     ) -> None:
         self._problem, self.weight = problem, float(problem.total(weights.sum()))
         columns = problem.data.columns
-        count = max(2 * columns, _SAMPLED_ROWS) if kind is Kind.SAMPLED else math.inf
+        count = _sample_size(problem) if kind is Kind.SAMPLED else math.inf
         is_sampled = problem.total(float(np.count_nonzero(weights) > count)) > 0
         rows, weights = sample_rows(
             weights, problem.leverage if is_sampled else weights, count, offset

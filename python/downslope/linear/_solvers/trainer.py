@@ -188,19 +188,18 @@ class Trainer:
     def top_eigenvalue(self, problem: Problem) -> float:
         """Of the second moments of the centred, scaled rows, by the power method on a sample."""
         rows = np.flatnonzero(problem.weights)
-        rows = rows[:: 1 + len(rows) // _SAMPLED_ROWS].copy()
-        ones = np.ones(problem.data.rows)
-        term = _core.DataTerm(
-            problem.data.by_row, _core.Targets("squared", 0, 1, 0 * ones, ones / len(rows), None)
-        )
-        v, length = np.ones(problem.data.columns + 1), 0.0
+        rows = rows[:: 1 + len(rows) // _SAMPLED_ROWS]
+        sample, used = problem.data.take_rows(rows, self._centred)
+        units, means = self.units[used], self.means[used]
+        v, length = np.ones(len(used) + 1), 0.0
         for _ in range(_POWER_STEPS):
-            model, image = v / _core.distance(v), np.zeros_like(v)
-            model[:-1] *= self.units
-            model[-1] = model[-1] * problem.fit_intercept - _core.dot(model[:-1], self.means)
-            term.loss(model, image, rows)
-            v = np.append((image[:-1] - image[-1] * self.means) * self.units, image[-1])
-            v[-1] *= problem.fit_intercept
+            v /= _core.distance(v)
+            w = v[:-1] * units
+            scores = sample.scores(
+                w[None], v[-1:] * problem.fit_intercept - _core.dot(w, means)
+            ) / len(rows)
+            image = (sample.correlations(scores)[0] - scores.sum() * means) * units
+            v = np.append(image, scores.sum() * problem.fit_intercept)
             if (length := _core.distance(v)) == 0:
                 break
         return length or 1.0
