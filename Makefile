@@ -10,7 +10,7 @@ CPP := $(shell find cpp bench -name '*.cpp' -o -name '*.h')
 PIP := $(BIN)/python -m pip install --quiet --no-compile
 
 .PHONY: run test test-sanitize test-clang test-serial test-aarch64 test-packaging test-offload
-.PHONY: lint format bench build clean
+.PHONY: test-sweep lint format bench build clean
 .PRECIOUS: $(VENV)/group-%
 
 run: $(VENV)/group-run build
@@ -21,6 +21,10 @@ test: $(VENV)/group-test build
 
 test-sanitize test-clang test-serial: test-%: $(VENV)/group-test
 	.ci/variant $* $(ARGS)
+
+# The linear models' verdicts on many more problems than `make test` tries.
+test-sweep: $(VENV)/group-test build
+	SWEEP_SEEDS=1000 $(BIN)/python -m pytest tests/test_linear_verdicts.py $(ARGS)
 
 # torchao gets a folder of its own, since transformers imports it whenever it finds it.
 test-offload: $(VENV)/group-test build

@@ -94,8 +94,8 @@ TASKS = {
     ),
     "wordnet-hinge": (Task(datasets.wordnet_nouns, "hinge", 1e-5, 0.18360, "LIBLINEAR dual"), 2),
     "fashion-logistic": (Task(datasets.fashion_tops, "log_loss", 1e-4, 0.11180, "Snap ML"), 2),
-    "fashion-hinge": (Task(datasets.fashion_tops, "hinge", 1e-4, 0.10162, "Snap ML"), 3),
-    "fashion-softmax": (Task(datasets.fashion, "log_loss", 1e-4, 0.39699, "newton-cg"), 4),
+    "fashion-hinge": (Task(datasets.fashion_tops, "hinge", 1e-4, 0.10162, "Snap ML"), 2),
+    "fashion-softmax": (Task(datasets.fashion, "log_loss", 1e-4, 0.39699, "newton-cg"), 2),
 }
 
 
@@ -183,7 +183,7 @@ def timed(name, contenders, bar):
 WORKLOADS = [
     *(timed(name, functools.partial(race, task), bar) for name, (task, bar) in TASKS.items()),
     *(
-        timed(f"sgd-epoch-{name}", functools.partial(one_epoch, TASKS[f"{name}-logistic"][0]), 0)
+        timed(f"sgd-epoch-{name}", functools.partial(one_epoch, TASKS[f"{name}-logistic"][0]), 1)
         for name in ("wordnet", "fashion")
     ),
     Table("linear-defaults", defaults),

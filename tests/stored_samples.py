@@ -38,6 +38,7 @@ LATER_RULES = {
     "ScheduleFreeAdamW": {"warmup_steps": 5},
     "AdaGrad": {"rowwise": True},
 }
+NAMESAKES = ("LogisticRegression", "LinearSVC", "Lasso", "Ridge", "PoissonRegressor", "LassoCV")
 SOLVERS = ("dual", "newton", "sgd", "momentum", "nesterov", "adagrad", "rmsprop", "adam")
 
 
@@ -216,6 +217,15 @@ def fitted(kind, solver):
     return kind(alpha=0.01, l1_ratio=0.2, solver=solver, warm_start=True, random_state=0).fit(X, y)
 
 
+def fitted_counts():
+    model = LinearRegressor("tweedie", power=1.2, penalty_factor=[0, 1, 1, 2])
+    return model.fit(X, np.exp(np.column_stack([Y, -Y])))
+
+
+def fitted_namesake(name):
+    return getattr(ds.linear, name)().fit(X, LABELS if name in NAMESAKES[:2] else np.exp(Y))
+
+
 def use_estimator(model):
     facts = [model.coef_, model.intercept_, model.n_iter_, model.gap_, model.solver_]
     return [facts, model.predict(X), dict(model.history_), repr(model)]
@@ -344,6 +354,9 @@ def samples():
     yield "stream of sparse rows", partial(stream, LinearClassifier, "auto", **wide), use_estimator
     rate = {"lr": ds.schedules.InverseSqrt(0.01), "batch_size": 4, "average": True}
     yield "stream at a given rate", partial(stream, LinearRegressor, "sgd", **rate), use_estimator
+    yield "counts", fitted_counts, lambda model: [model.predict(X, offset=Y), repr(model)]
+    for name in NAMESAKES:
+        yield name, partial(fitted_namesake, name), lambda model: [model.coef_, model.predict(X)]
     yield "unfitted", lambda: LinearRegressor("huber", project=ds.sets.L1Ball(3)), repr
     yield "plateau", plateau, lambda schedule: [schedule.step(2), schedule(0)]
     yield "schedules", schedules, each(lambda schedule: schedule(3))

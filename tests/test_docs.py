@@ -38,6 +38,7 @@ def test_links(page):
     [
         ("digits", r"(?s)ISA: .*threads: (.*9[6-9]\.\d% +\d+ µs){6}"),
         ("jax_model", r"held-out accuracy 9[6-9]\.\d%"),
+        ("lasso_path", r"alpha 0\.0\d+ keeps [7-9] of 10 features"),
         ("portfolio", r"8\.00% .* 50\.0% +50\.0%"),
         ("svm", r"support vector 23: "),
         ("valley", r"minimum, condition number 2508"),

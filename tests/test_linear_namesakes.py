@@ -69,6 +69,7 @@ def quick(name):
     return model.set_params(**{k: fewer[k] for k, v in known.items() if v is not None or k == "cv"})
 
 
+@pytest.mark.filterwarnings("ignore:The least populated class")  # One check splits five rows.
 @parametrize_with_checks([quick(name) for name in CLASSES])
 def test_scikit_learns_own_checks(estimator, check):
     check(estimator)
@@ -102,12 +103,27 @@ CASES = [
     ("LinearSVC", WINE, CULTIVARS, {"penalty": "l1", "C": 0.1}),
     ("LinearSVC", WINE, CULTIVARS, {"class_weight": {1: 3}, "fit_intercept": False}),
     ("LassoCV", DIABETES, PROGRESSION, {"eps": 0.01}),
-    ("ElasticNetCV", DIABETES, PROGRESSION, {"l1_ratio": [0.3, 1], "alphas": [0.1, 3, 1], "cv": ShuffleSplit(2, random_state=0)}),
+    (
+        "ElasticNetCV",
+        DIABETES,
+        PROGRESSION,
+        {"l1_ratio": [0.3, 1], "alphas": [0.1, 3, 1], "cv": ShuffleSplit(2, random_state=0)},
+    ),
     ("LogisticRegressionCV", CANCER, BENIGN, {"Cs": [0.01, 1], "scoring": "neg_log_loss"}),
     ("LogisticRegressionCV", WINE, CULTIVARS, {"Cs": [0.1, 0.01], "refit": False, "cv": 3}),
-    ("LogisticRegressionCV", WINE, CULTIVARS, {"Cs": [0.1, 0.01], "use_legacy_attributes": False, "l1_ratios": [0]}),
-    ("LogisticRegressionCV", CANCER, BENIGN, {"Cs": [0.1, 0.01], "l1_ratios": [0.2, 1], "solver": "saga", "cv": 2}),
-]  # fmt: skip
+    (
+        "LogisticRegressionCV",
+        WINE,
+        CULTIVARS,
+        {"Cs": [0.1, 0.01], "use_legacy_attributes": False, "l1_ratios": [0]},
+    ),
+    (
+        "LogisticRegressionCV",
+        CANCER,
+        BENIGN,
+        {"Cs": [0.1, 0.01], "l1_ratios": [0.2, 1], "solver": "saga", "cv": 2},
+    ),
+]
 
 
 @pytest.mark.parametrize(("name", "X", "y", "keywords"), CASES, ids=[case[0] for case in CASES])
@@ -214,3 +230,16 @@ def test_what_cannot_be_honoured_is_named(name, keywords, message):
 def test_a_path_of_several_targets_is_refused():
     with pytest.raises(ValueError, match="y has 2 targets"):
         linear.lasso_path(DIABETES, TWO_TARGETS)
+
+
+def test_a_fold_that_holds_all_of_a_features_variance(rng):
+    """Its Gram matrix cannot be had as a difference."""
+    X = rng.standard_normal((200, 4))
+    X[3, 0], X[40:, 1] = 1e9, 0
+    y = X[:, 1:].sum(axis=1) + rng.standard_normal(200)
+    ours = linear.LassoCV(alphas=[0.1, 0.01]).fit(X, y)
+    assert_allclose(
+        ours.mse_path_,
+        theirs("LassoCV", X, y, alphas=[0.1, 0.01], precompute=False).mse_path_,
+        rtol=1e-5,
+    )

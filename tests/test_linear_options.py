@@ -158,8 +158,7 @@ def test_an_offset_for_each_class():
 
 @pytest.mark.parametrize("loss", ["squared_error", "huber", "quantile", "poisson"])
 @pytest.mark.parametrize(("alpha", "l1_ratio"), [(0, 0), (1e-3, 0), (1e-3, 1)])
-@pytest.mark.parametrize("solver", ["auto", "adam"])
-@pytest.mark.parametrize("form", [np.asarray, sparse.csc_array])
+@pytest.mark.parametrize(("solver", "form"), [("auto", np.asarray), ("cd", sparse.csc_array)])
 def test_each_of_several_targets_is_fitted_as_if_alone(loss, alpha, l1_ratio, solver, form):
     y = targets(loss)
     several, offsets = (
@@ -180,6 +179,12 @@ def test_each_of_several_targets_is_fitted_as_if_alone(loss, alpha, l1_ratio, so
         assert case.value(model.coef_[k], model.intercept_[k]) == pytest.approx(
             case.objective(case.fit(tol=1e-7)), rel=1e-4
         )
+
+
+def test_several_targets_in_minibatches():
+    several = np.column_stack([TARGETS, -TARGETS[::-1]])
+    model = LinearRegressor(solver="adam", tol=None, max_iter=400, random_state=0).fit(X, several)
+    assert_allclose(model.coef_, LinearRegressor().fit(X, several).coef_, atol=0.02)
 
 
 @pytest.mark.parametrize(

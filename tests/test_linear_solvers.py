@@ -10,6 +10,7 @@ from sklearn.svm import LinearSVC
 import downslope as ds
 import linear_references as reference
 from downslope.linear import LinearClassifier, LinearRegressor
+from downslope.linear._solvers.minibatch import Minibatch
 from downslope.linear._solvers.preconditioner import sample_rows
 from linear_references import (
     CLASSES,
@@ -28,6 +29,19 @@ from linear_references import (
 every_loss = pytest.mark.parametrize("loss", CLASSIFIERS + REGRESSORS)
 both_forms = pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
 with_and_without = pytest.mark.parametrize("intercept", [True, False])
+
+
+@pytest.fixture(autouse=True)
+def _minibatches_on_their_own(monkeypatch):
+    """Their plateau counts as convergence here, so that no other solver mends their faults."""
+    advance = Minibatch.advance
+
+    def until_the_plateau(solver):
+        advance(solver)
+        if solver.done and not solver.advice:
+            solver.error = 0
+
+    monkeypatch.setattr(Minibatch, "advance", until_the_plateau)
 
 
 @every_loss

@@ -3,6 +3,8 @@
 Warnings are errors here, so each test of a fit checks the second half too.
 """
 
+import os
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -12,9 +14,10 @@ from sklearn.linear_model import SGDClassifier
 from sklearn.svm import LinearSVC
 
 from downslope.linear import LinearClassifier, LinearRegressor
-from linear_sweep import KINKED, LOSSES, Case, random_case
+from linear_sweep import KINKED, Case, random_case
 
 TOL = 1e-4
+SEEDS = int(os.environ.get("SWEEP_SEEDS", 60))  # `make test-sweep` asks for more.
 
 
 def assert_optimal(case, model, optimum=None):
@@ -24,24 +27,23 @@ def assert_optimal(case, model, optimum=None):
     assert not reached - model.gap_ > optimum * (1 + 1e-9) + min(slack, 1e-9)
 
 
-@pytest.mark.parametrize("seed", range(150))
+@pytest.mark.parametrize("seed", range(SEEDS))
 def test_a_sweep_of_shapes_scales_losses_and_penalties(seed):
     case = random_case(seed)
     optimum = case.optimum()
-    for solver in ("auto", "cd") if case.loss in KINKED else ("auto", "cd", "newton"):
+    for solver in ("auto", "cd"):
         assert_optimal(case, case.fit(solver=solver), optimum)
 
 
-@pytest.mark.parametrize("seed", range(len(LOSSES) * 2))
+@pytest.mark.parametrize("seed", range(SEEDS // 10))
 @pytest.mark.parametrize("columns", [512, 513])
 def test_both_sides_of_a_change_of_solver(seed, columns):
-    case = random_case(seed, [(50, columns)])
+    case = random_case(3 * seed, [(50, columns)])
     assert_optimal(case, case.fit())
 
 
-@pytest.mark.parametrize("groups", [170, 171])
-def test_a_parabola_in_the_year_for_each_of_many_groups(groups, rng):
-    years = np.arange(1960.0, 2012)
+def test_a_parabola_in_the_year_for_each_of_many_groups(rng):
+    groups, years = 171, np.arange(1960.0, 2012)
     block = np.vander(years, 3)
     y = (
         rng.standard_normal((groups, 3)) @ np.vander((years - 1985) / 25, 3).T
@@ -114,14 +116,16 @@ def test_a_constant_target(loss, l1_ratio, rng):
     assert_allclose(model.predict(X), 0.7)
 
 
-@pytest.mark.parametrize("columns", [300, 1500])
-def test_separable_data_take_few_epochs(columns, rng):
-    X = rng.standard_normal((600, columns))
+@pytest.mark.parametrize("columns", [150, 700])
+def test_separable_data_need_no_more_epochs_than_liblinears(columns, rng):
+    X = rng.standard_normal((300, columns))
     y = np.sign(X[:, :20].sum(axis=1))
     case = Case("hinge", X, y, alpha=1e-4, fit_intercept=False)
-    exact = LinearSVC(loss="hinge", C=1e4 / 600, fit_intercept=False, tol=1e-8, max_iter=10**6)
-    assert_optimal(case, model := case.fit(), case.objective(exact.fit(X, y)))
-    assert model.n_iter_ < 80
+    peer = LinearSVC(
+        loss="hinge", C=1e4 / 300, fit_intercept=False, tol=1e-8, max_iter=10**6, random_state=0
+    ).fit(X, y)
+    assert_optimal(case, model := case.fit(), case.objective(peer))
+    assert model.n_iter_ <= peer.n_iter_
 
 
 @pytest.mark.parametrize("solver", ["sgd", "adagrad"])

@@ -114,7 +114,7 @@ class _LeastSquaresCV(_CrossValidated):
         self.alphas_ = grids[0] if len(ratios) == 1 or np.ndim(self.alphas) else grids
         if hasattr(self, "l1_ratio"):
             self.l1_ratio_ = ratios[best[0]]
-        run = self._solve(problem, Recipe(SQUARED, self.alpha_, ratios[best[0]]))
+        run = self._solve(problem, Recipe(SQUARED, float(self.alpha_), float(ratios[best[0]])))
         self._store([run])
         self.dual_gap_ = run.gap
 
@@ -239,7 +239,7 @@ class LogisticRegressionCV(_CrossValidated, Logistic, linear_model.LogisticRegre
             Cs, C = 1 / alphas, float(np.mean(1 / chosen))
         best: dict[str, Any] = {"C_": C, "l1_ratio_": l1_ratio}
         if hasattr(self, "alphas"):  # From 1.10, `C_` and `Cs_` are properties that read these.
-            vars(self).update(alphas_=alphas, _Cs_=Cs)
+            self.__dict__.update(alphas_=alphas, _Cs_=Cs)
             best |= {
                 "alpha_": float(chosen.mean()) if isinstance(self.Cs, str) else 1 / C,
                 "_C_": C,
@@ -254,4 +254,4 @@ class LogisticRegressionCV(_CrossValidated, Logistic, linear_model.LogisticRegre
             )
             self.coefs_paths_ = dict(zip(classes, np.moveaxis(paths, -2, 0), strict=True))
             self.scores_, self.n_iter_ = dict.fromkeys(classes, scores), iterations[None]
-        vars(self).update(best, Cs_=Cs)
+        self.__dict__.update(best, Cs_=Cs)

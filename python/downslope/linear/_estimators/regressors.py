@@ -17,7 +17,7 @@ from downslope.linear._estimators.path_functions import enet_path, lasso_path
 from downslope.linear._problem import losses
 from downslope.linear._problem.problem import Problem
 from downslope.linear._solvers.driver import Run
-from downslope.linear._solvers.gram import least_norm_solution
+from downslope.linear._solvers.least_squares import least_norm_solution
 from downslope.linear._solvers.paths import Effort
 
 # From this release on, `LinearRegression` drops singular values below `tol` times the largest.

@@ -36,6 +36,11 @@ def check_structure(X: Any) -> None:
         type(X)((X.data, X.indices, X.indptr), X.shape).check_format(full_check=True)
 
 
+def as_slice(rows: Array) -> Array | slice:
+    """A slice if the rows follow each other, since indexing by one copies nothing."""
+    return slice(rows[0], rows[-1] + 1) if len(rows) and np.all(np.diff(rows) == 1) else rows
+
+
 def _has_contiguous_rows(X: Array) -> bool:
     return bool(X.flags.aligned and (X.strides[1] == X.itemsize or X.shape[1] == 1))
 
@@ -63,7 +68,7 @@ class Data:
     def __init__(self, X: Any) -> None:
         if X.dtype not in FLOATS:  # scikit-learn leaves the dtype of a sparse data frame alone.
             X = X.astype(np.float64)
-        self.rows, self.columns = X.shape
+        self.rows, self.columns = map(int, X.shape)
         self.is_sparse = sparse.issparse(X)
         # How a model keeps its (outputs, columns) coefficients.
         self.order: Order = "F" if self.is_sparse else "C"
@@ -96,9 +101,7 @@ class Data:
         )
 
     def take_rows(self, rows: Array, kept: Array) -> tuple["Data", Array]:
-        """A copy of these rows, and the columns that it has: those with an entry, and `kept`."""
-        if not self.is_sparse:
-            return Data(self.X[rows]), np.arange(self.columns)
+        """A copy of sparse rows, and its columns: the first, those with an entry, and `kept`."""
         part = self.X[rows].tocsr()
         used, places = np.unique(np.concatenate([part.indices, kept, [0]]), return_inverse=True)
         return Data(
@@ -120,8 +123,7 @@ class Data:
     ) -> Array:
         """The dense rows factorᵢ · scaleⱼ · (xᵢⱼ - meanⱼ)."""
         if self._lies_by_column and not self.is_sparse and "by_row" not in vars(self):
-            is_range = rows[-1] - rows[0] == len(rows) - 1
-            block = self.X[slice(rows[0], rows[-1] + 1) if is_range else rows] - means
+            block = self.X[as_slice(rows)] - means
             block *= scales
             block *= factors[:, None]
             return np.asarray(block, dtype)
@@ -180,7 +182,7 @@ class Data:
     def _sum_of_lines(self, factors: Array) -> Array:
         outputs, length = factors.shape[1], self.rows if self._lies_by_column else self.columns
         total = np.zeros(outputs * (length + 1))
-        _core.add_transposed_product(self._view, np.require(factors, float, "CAW"), total)
+        _core.add_transposed_product(self._view, packed(factors, np.float64), total)
         return total[:-outputs].reshape((outputs, length), order=self.order)
 
 

@@ -179,7 +179,8 @@ class SoftmaxLoss(Loss):
 
     def hessian_diagonal(self, slopes: Array, curvatures: Array | None) -> Array:
         size = np.abs(slopes)
-        return np.asarray(size * np.maximum(1 - size, 0))
+        size *= 1 - size
+        return np.asarray(np.maximum(size, 0, out=size))
 
     def other_outputs(self, scores: Array) -> Iterator[Array | None]:
         # Sums from both ends, since a difference from the whole sum would cancel.
@@ -199,7 +200,8 @@ class SoftmaxLoss(Loss):
         excess = seen.mean(duals)
         surplus = np.maximum(excess, 0)
         blend = float(np.max(surplus / np.maximum(shares + surplus, TINY)))
-        blended = (1 - blend) * (duals - excess) + blend * shares
+        blended = (1 - blend) * duals
+        blended += blend * shares - (1 - blend) * excess
         blended[rows, labels] -= blend
         return np.asarray(blended)
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from downslope import _core
 from downslope._engine.checks import Array
-from downslope.linear._problem.data import Data
+from downslope.linear._problem.data import SMALL, Data
 from downslope.linear._problem.losses import Loss, Observations, alone
 from downslope.linear._problem.moments import TINY, Moments
 from downslope.linear._problem.penalty import Penalty
@@ -40,6 +40,7 @@ class Problem:
         self.outputs = self.penalty.shape[0]
         self.size = self.outputs * (self.data.columns + 1)
         self.weights, self.total, self.mean = self.seen.weights, self.seen.total, self.seen.mean
+        self.gram: tuple[Array, Array] | None = None  # See `Gram.of`.
         self.is_distributed = self.total is not alone
         # Whether it is several problems that share only their features.
         self.is_split = self.outputs > 1 and not self.loss.couples_outputs
@@ -178,6 +179,11 @@ class Problem:
     def stored(self) -> float:
         """The entries of X, on all ranks."""
         return float(self.total(float(self.data.stored)))
+
+    @property
+    def threads(self) -> int:
+        """For work on the whole data that Python hands out."""
+        return _core.thread_count() if self.stored >= SMALL else 1
 
     @cached_property
     def moments(self) -> Moments:

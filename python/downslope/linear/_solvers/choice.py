@@ -11,7 +11,7 @@ from downslope.linear._problem.problem import Problem
 from downslope.linear._solvers.base import Build, Check
 from downslope.linear._solvers.coordinates import CoordinateDescent
 from downslope.linear._solvers.dual import Dual, condition_number, needs_proximal
-from downslope.linear._solvers.gram import CoordinatesOnGram, Direct
+from downslope.linear._solvers.least_squares import CoordinatesOnGram, Direct
 from downslope.linear._solvers.minibatch import Minibatch
 from downslope.linear._solvers.newton import Newton
 from downslope.linear._solvers.outputs import Separately
@@ -58,12 +58,10 @@ def choose(
         return _automatic(problem, on_path)
     if name == "newton":
         return _newton(problem)
-    first_ones = {
-        "cd": lambda: _coordinates(problem, on_path),
-        "direct": lambda: [Stage(name, Direct)],
-        "dual": lambda: _duals(problem, gives_up=False),
-    }
-    return [*first_ones[name](), *(Stage(None, stage.build) for stage in _newton(problem))]
+    firsts = [Stage(name, Direct)]
+    if name != "direct":
+        firsts = _coordinates(problem, on_path) if name == "cd" else _duals(problem, gives_up=False)
+    return [*firsts, *(Stage(None, stage.build) for stage in _newton(problem))]
 
 
 def _check(name: str, problem: Problem) -> None:
@@ -91,6 +89,7 @@ def _automatic(problem: Problem, on_path: bool) -> list[Stage]:
     ):
         return [Stage("direct", Direct), *newton]
     has_covariances = has_cheap_covariances(problem)
+    on_path |= problem.gram is not None
     if not penalty.is_smooth:
         is_tall = (
             not problem.data.is_sparse
@@ -126,6 +125,10 @@ def _gram_pays(problem: Problem, on_path: bool, *, either_side: bool = False) ->
         return False
     per_entry = _GRAM_PER_ENTRY_ON_A_PATH if on_path else _GRAM_PER_ENTRY
     return rows * columns * min(rows, columns) <= max(per_entry * problem.stored, _NEGLIGIBLE_GRAM)
+
+
+def paths_use_gram(problem: Problem) -> bool:
+    return problem.loss.is_quadratic and _gram_pays(problem, on_path=True)
 
 
 def _coordinates(problem: Problem, on_path: bool) -> list[Stage]:

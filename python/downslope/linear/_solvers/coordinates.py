@@ -3,7 +3,8 @@
 An iteration solves the problem on the support and on the features that violate their optimality
 condition the most (Bertrand et al., 2022). One pass over all features then gives the duality gap
 and the next violators. Losses other than squares are replaced by quadratic models, with a line
-search (Yuan, Ho and Lin, 2012). Softmax takes its classes in turn, as glmnet does.
+search (Yuan, Ho and Lin, 2012). Softmax takes its classes in turn, as glmnet does. A loss with
+kinks is smoothed, and has one output.
 """
 
 import math
@@ -56,7 +57,7 @@ class CoordinateDescent(Solver):
         self._w, self._b = problem.data.unpack(self.model)
         self._is_certified, self._idle = has_certificate(problem), 0
         self._damping = [_LEAST_DAMPING] * problem.outputs
-        self._entry_point = problem.penalty.l1
+        self._entry_point, self._smoothed = problem.penalty.l1, math.inf
         last, self._smoothing = start.solver, Smoothing(problem, start.duals)
         if (
             isinstance(last, CoordinateDescent)
@@ -177,15 +178,18 @@ class CoordinateDescent(Solver):
                 1, curvatures, self._damping[k] * part.typical_curvature, problem.weights
             )
             reduction = max(reduction, _NEWTON_FORCING)
+        negligible = max(output.goal or 0.0, _ROUNDING_GAIN * value)
         intercept, gain = self._columns.kernel.descend(
             output.places, _core.multiply(slopes, problem.weights), curvatures, output.terms,
-            problem.fit_intercept, reduction, max(output.goal or 0.0, _ROUNDING_GAIN * value), new, change,
+            problem.fit_intercept, reduction, negligible, new, change,
         )  # fmt: skip
         if output.goal is None:
-            output.goal = max(gain * output.cut**2, _ROUNDING_GAIN * value)
+            output.goal = max(gain * output.cut**2, negligible)
 
         def coefficients_at(length: float) -> Array:
-            return new if length == 1 else np.clip(old + length * (new - old), *output.terms[2:])
+            return np.asarray(
+                new if length == 1 else np.clip(old + length * (new - old), *output.terms[2:])
+            )
 
         def value_at(length: float) -> float:
             loss = self._evaluate(

@@ -57,7 +57,8 @@ class Run(Solver):
         return self
 
     def _check_at_the_end(self) -> None:
-        if has_certificate(self.problem):
+        """The solver may have put off measuring the gap, or have no way to."""
+        if has_certificate(self.problem) and not self.gap < self.objective:
             check = Check(self.problem, Start(self.model), self.tol, self.seed)
             if check.error < self.error:
                 self.gap, self.error = check.gap, check.error

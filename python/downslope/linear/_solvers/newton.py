@@ -97,7 +97,11 @@ class _Direction(solve.Direction):
         """Returns the damping in the loss's units."""
         problem = self._problem
         damping = self.damping * problem.typical_curvature
-        curvatures = problem.loss.hessian_diagonal(point.slopes, point.curvatures)
+
+        def curvatures(outputs: slice) -> Array:
+            own = None if point.curvatures is None else point.curvatures[:, outputs]
+            return problem.loss.hessian_diagonal(point.slopes[:, outputs], own)
+
         self._preconditioner.prepare(
             curvatures, damping, None if free is None else problem.data.unpack(free)[0]
         )
@@ -228,9 +232,9 @@ class Newton(Solver):
     def _may_close_the_gap(self, remaining: float, allowed: float) -> bool:
         """With an intercept, measuring the gap takes a pass of its own."""
         problem, penalty = self.problem, self.problem.penalty
-        if self._smoothing.parameter or not (
-            problem.fit_intercept and penalty.is_smooth and penalty.weakest_l2
-        ):
+        if not problem.fit_intercept:
+            return True
+        if self._smoothing.parameter or not (penalty.is_smooth and penalty.weakest_l2):
             return remaining <= _NEARLY_THERE * allowed
         # The gap of a ridge penalty is the squared gradient over twice its strength.
         w, b = problem.data.unpack(self._point.gradient)

@@ -2,8 +2,6 @@
 
 import numpy as np
 
-from downslope import _core
-from downslope.linear._problem.data import SMALL
 from downslope.linear._problem.problem import Problem
 from downslope.linear._solvers.base import Build, Check, Solver, Start
 from downslope.linear._threads import in_threads
@@ -26,8 +24,7 @@ class Separately(Solver):
         is_serial: bool,
     ) -> None:
         super().__init__(problem, start, tol, seed)
-        side_by_side = is_serial and problem.stored >= SMALL and not problem.is_distributed
-        self._threads = _core.thread_count() if side_by_side else 1
+        self._threads = problem.threads if is_serial and not problem.is_distributed else 1
         if problem.fit_intercept:
             _ = problem.moments  # Measured once, for all outputs.
         w, b = problem.data.unpack(self.model)

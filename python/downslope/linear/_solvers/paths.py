@@ -8,9 +8,11 @@ import numpy as np
 
 from downslope import _core
 from downslope._engine.checks import Array
+from downslope.linear._problem.data import as_slice
+from downslope.linear._problem.gram import Gram
 from downslope.linear._problem.problem import Problem
 from downslope.linear._solvers.base import Start
-from downslope.linear._solvers.choice import choose
+from downslope.linear._solvers.choice import choose, paths_use_gram
 from downslope.linear._solvers.driver import Run
 from downslope.linear._threads import in_threads, serial_blas
 from downslope.solve import progress_bar
@@ -90,11 +92,16 @@ class Paths:
 
         With `of_sum`, the alphas stand beside the weighted sum of the losses and not their mean.
         """
+        gram = Gram.of(problem) if paths_use_gram(problem) else None
 
         def on_fold(fold: Fold) -> _T:
-            training = problem.on_rows(np.bincount(fold.train, minlength=problem.data.rows))
+            training = problem.on_rows(
+                shares := np.bincount(fold.train, minlength=problem.data.rows)
+            )
             if not (training.weighted_rows and problem.weights[fold.test].any()):
                 raise ValueError("cv gives a fold whose training or held-out rows have no weight")
+            if gram is not None and shares.max() == 1:
+                training.gram = gram.without(problem, np.flatnonzero(shares == 0))
             alphas = fold.alphas / (training.weight_sum if of_sum else 1)
             wanted = (alpha for alpha in alphas if not self._is_over)
             return judge(fold, self.follow(training, wanted, fold.l1_ratio, Start()))
@@ -115,16 +122,21 @@ def squared_errors(problem: Problem, rows: Array, runs: Iterator[Run]) -> Array:
     for run in runs:
         supports.append(np.append(np.flatnonzero(run.model[:-1]), -1))
         values.append(run.model[supports[-1]])
+    data, errors = problem.data, np.zeros(len(supports))
     used = np.unique(np.concatenate(supports))  # The intercept comes first.
+    if 2 * len(used) > data.columns:  # Picking the columns would cost more than it saves.
+        used = np.arange(-1, data.columns)
     models = np.zeros((len(used), len(supports)))
     for k, (support, own) in enumerate(zip(supports, values, strict=True)):
         models[np.searchsorted(used, support), k] = own
-    data, errors = problem.data, np.zeros(len(supports))
     rows = rows[problem.weights[rows] > 0]
     X = data.X[:, used[1:]].tocsr() if data.is_sparse else data.X
     width = len(supports) + (0 if data.is_sparse else data.columns)
     for part in np.array_split(rows, 1 + len(rows) * width // _ENTRIES_AT_ONCE):
-        block = X[part] if len(used) > X.shape[1] else X[part].take(used[1:], axis=1)
-        residuals = block @ models[1:] + (models[0] - problem.seen.y[part, None])
-        errors += np.einsum("i,ik,ik->k", problem.weights[part], residuals, residuals)
+        block = X[as_slice(part)]
+        block = block if len(used) > X.shape[1] else block[:, used[1:]]
+        residuals = block @ models[1:]
+        residuals += models[0]
+        residuals -= problem.seen.y[part, None]
+        errors += problem.weights[part] @ np.square(residuals, out=residuals)
     return np.asarray(errors / problem.weights[rows].sum())

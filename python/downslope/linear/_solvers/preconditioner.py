@@ -8,6 +8,7 @@ data, and takes the next better one when conjugate gradients have cost as much a
 
 import enum
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -77,7 +78,7 @@ def _sample_size(problem: Problem) -> float:
 
 def covariance_cost(problem: Problem, kind: Kind) -> float:
     """Of measuring and factorizing a block, in products with its part of the Hessian."""
-    columns, rows = problem.data.columns, problem.weighted_rows
+    columns, rows = problem.data.columns, float(problem.weighted_rows)
     rows = min(rows, _sample_size(problem)) if kind is Kind.SAMPLED else 2 * rows
     return (
         columns**2
@@ -212,8 +213,10 @@ class Preconditioner:
         self._problem, self._rng = problem, np.random.default_rng(seed)
         self._best = Kind.EXACT if can_hold_covariances(problem) else Kind.DIAGONAL
         # Only a block can choose the support well.
-        is_wanted = has_cheap_covariances(problem) or problem.penalty.l1 > 0
-        self.kind = min(Kind.SAMPLED, self._best) if is_wanted else Kind.DIAGONAL
+        is_wanted = has_cheap_covariances(problem) or (
+            problem.penalty.l1 and can_hold_covariances(problem)
+        )
+        self.kind = Kind.SAMPLED if is_wanted else Kind.DIAGONAL
         self._blocks: list[_Block] = []
         self._since_measuring = self._since_upgrade = 0
 
@@ -235,11 +238,13 @@ class Preconditioner:
         """Have the next `prepare` measure the blocks again, since they have misled a step."""
         self._blocks = []
 
-    def prepare(self, curvatures: Array, damping: float, free: Array | None) -> None:
-        """For these (rows, outputs) curvatures, on the (outputs, columns) entries that are free."""
+    def prepare(
+        self, curvatures: Callable[[slice], Array], damping: float, free: Array | None
+    ) -> None:
+        """`curvatures` gives those of each row for some outputs. `free` marks coefficients."""
         problem, self._damping, self._free = self._problem, damping, free
         if self.kind is Kind.DIAGONAL:
-            self._weights = problem.mean(curvatures)
+            self._weights = problem.mean(curvatures(slice(None)))
             self._means = problem.moments.mean[None] * problem.fit_intercept
             share = _SPARSE_DIAGONAL_SHARE if problem.data.is_sparse and problem.penalty.l2 else 1
             diagonal = np.empty(problem.penalty.shape, order=problem.data.order)
@@ -266,7 +271,11 @@ class Preconditioner:
         def prepare(k: int) -> _Block:
             if is_stale:
                 block = _Block(
-                    problem, problem.weights * curvatures[:, k], self.kind, offset, threads // outer
+                    problem,
+                    problem.weights * curvatures(slice(k, k + 1))[:, 0],
+                    self.kind,
+                    offset,
+                    threads // outer,
                 )
             else:
                 block = self._blocks[k]

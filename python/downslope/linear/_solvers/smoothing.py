@@ -37,7 +37,7 @@ class Smoothing:
         self._proximal_term = self._last_error = 0.0
 
     def measure(self, loss: float, envelope: float, slopes: Array) -> None:
-        """From the values of the loss and of the envelope at one point, and the envelope's slopes."""
+        """From the loss and the envelope at one point, and the envelope's slopes there."""
         self._slopes = slopes
         self._proximal_term = (
             self.parameter / 2 * self._problem.mean(np.square(slopes - self.multipliers))

@@ -188,18 +188,27 @@ class Trainer:
     def top_eigenvalue(self, problem: Problem) -> float:
         """Of the second moments of the centred, scaled rows, by the power method on a sample."""
         rows = np.flatnonzero(problem.weights)
-        rows = rows[:: 1 + len(rows) // _SAMPLED_ROWS]
-        sample, used = problem.data.take_rows(rows, self._centred)
-        units, means = self.units[used], self.means[used]
+        rows = rows[:: 1 + len(rows) // _SAMPLED_ROWS].copy()
+        data, used = problem.data, np.arange(problem.data.columns)
+        if len(rows) * data.stored < data.rows * data.columns:  # They miss most of the columns.
+            (data, used), rows = data.take_rows(rows, self._centred), np.arange(len(rows))
+        units, means, weights = (
+            self.units[used],
+            self.means[used],
+            np.full(data.rows, 1 / len(rows)),
+        )
+        term = _core.DataTerm(
+            data.by_row, _core.Targets("squared", 0, 1, 0 * weights, weights, None)
+        )
         v, length = np.ones(len(used) + 1), 0.0
         for _ in range(_POWER_STEPS):
-            v /= _core.distance(v)
-            w = v[:-1] * units
-            scores = sample.scores(
-                w[None], v[-1:] * problem.fit_intercept - _core.dot(w, means)
-            ) / len(rows)
-            image = (sample.correlations(scores)[0] - scores.sum() * means) * units
-            v = np.append(image, scores.sum() * problem.fit_intercept)
+            model, image = v / _core.distance(v), np.zeros_like(v)
+            model[:-1] *= units
+            model[-1] = model[-1] * problem.fit_intercept - _core.dot(model[:-1], means)
+            term.loss(model, image, rows)
+            v = np.append(
+                (image[:-1] - image[-1] * means) * units, image[-1] * problem.fit_intercept
+            )
             if (length := _core.distance(v)) == 0:
                 break
         return length or 1.0

@@ -1,4 +1,4 @@
-"""Least squares through a Gram matrix, which one pass over the data computes."""
+"""Least squares through a Gram matrix."""
 
 import math
 
@@ -8,92 +8,31 @@ from scipy.sparse.linalg import LinearOperator, lsqr
 
 from downslope import _core
 from downslope._engine.checks import Array
-from downslope.linear._problem.data import SMALL, Data
+from downslope.linear._problem.data import Data
+from downslope.linear._problem.gram import (
+    WELL_CONDITIONED,
+    Gram,
+    centred_targets,
+    feature_means,
+    unit_diagonal,
+)
 from downslope.linear._problem.losses import Observations
-from downslope.linear._problem.moments import cross_products
 from downslope.linear._problem.problem import Problem
 from downslope.linear._solvers.base import Check, Solver, Start
 from downslope.linear._solvers.coordinates import CoordinateDescent
 from downslope.linear._threads import in_threads, serial_blas
 
-# A Gram matrix squares the condition number. If each feature keeps this share of its variance once
-# the others are taken out, eight digits of a solution are right, and the objective has twice that.
-_WELL_CONDITIONED = 1e-8
 # Added to a diagonal of ones, so that a factorization succeeds in spite of rounding.
 _SHIFT = 1e-13
-# What centring leaves of a constant feature, as a share of its mean.
-_CENTRING_ERROR = 1e-15
 _COLUMNS_AT_ONCE = 1024  # A copy of this many is enough for BLAS's full speed.
-
-
-def _threads(problem: Problem) -> int:
-    return _core.thread_count() if problem.stored >= SMALL else 1
-
-
-def _targets(problem: Problem) -> Array:
-    """Less the offsets and what the intercept takes up, of shape (rows, outputs)."""
-    values = problem.loss.magnitudes(problem.seen) - problem.target_mean
-    return np.asarray(values).reshape(-1, problem.outputs)
-
-
-def _means(problem: Problem) -> Array:
-    if not problem.fit_intercept:
-        return np.zeros(problem.data.columns)
-    return problem.correlations(np.ones((problem.data.rows, 1))).ravel()
+# Singular values come from a Gram matrix while the least square is this share of the largest. They
+# and the solution then have ten digits.
+_ACCURATE_SPECTRUM = 1e-6
 
 
 def _model(problem: Problem, w: Array, means: Array) -> Array:
-    return problem.data.pack(w, problem.target_mean - np.einsum("kj,j->k", w, means))
-
-
-def _unit_diagonal(matrix: Array) -> tuple[Array, Array]:
-    units = np.sqrt(np.where(matrix.diagonal() > 0, matrix.diagonal(), 1))
-    return matrix / units / units[:, None], units
-
-
-class Gram:
-    """Weighted products of the features and targets, which are centred if there is an intercept."""
-
-    def __init__(self, problem: Problem) -> None:
-        data, rows, self.means = problem.data, np.flatnonzero(problem.weights), _means(problem)
-        targets, weights = _targets(problem)[rows], problem.weights[rows]
-        others = np.column_stack([targets, np.ones(len(rows))])
-        with serial_blas():
-            squares, mixed = cross_products(
-                data,
-                rows,
-                weights,
-                self.means,
-                np.ones(data.columns),
-                others,
-                np.float64,
-                _threads(problem),
-            )
-        if problem.fit_intercept:  # The means have rounding errors, which these sums measure.
-            squares -= np.outer(mixed[-1], mixed[-1])
-            varies = squares.diagonal() > (_CENTRING_ERROR * self.means) ** 2
-            squares, mixed = squares * np.outer(varies, varies), mixed * varies
-        self.features, self.mixed = squares, mixed[:-1]
-        self.targets = np.einsum("i,ik,il->kl", weights, targets, targets)
-
-    def square_root(self) -> tuple[Array, bool]:
-        """R, with a column for each feature and target and RᵀR equal to the whole matrix.
-
-        Also tells whether the features are well conditioned.
-        """
-        whole, units = _unit_diagonal(
-            np.block([[self.features, self.mixed.T], [self.mixed, self.targets]])
-        )
-        with serial_blas():
-            factor, pivots, rank, _ = linalg.lapack.dpstrf(whole)
-        root = np.zeros((max(rank, 1), len(whole)), order="F")
-        root[:rank, pivots - 1] = np.triu(factor[:rank])
-        varying = np.count_nonzero(self.features.diagonal()) + np.count_nonzero(
-            self.targets.diagonal()
-        )
-        return root * units, bool(
-            rank == varying and np.all(factor.diagonal()[:rank] ** 2 > _WELL_CONDITIONED)
-        )
+    """`means` are those of the features."""
+    return problem.data.pack(w, problem.target_mean - np.einsum("kj,j->k", w, means[: w.shape[1]]))
 
 
 class CoordinatesOnGram(Solver):
@@ -111,7 +50,7 @@ class CoordinatesOnGram(Solver):
             self._is_reliable: bool = last._is_reliable
             small = last._inner.problem.with_penalty(problem.penalty)
         else:
-            gram = Gram(problem)
+            gram = Gram.of(problem)
             (root, self._is_reliable), self._means = gram.square_root(), gram.means
             count, columns = len(root), problem.data.columns
             root *= math.sqrt(count)
@@ -154,14 +93,15 @@ class Direct(Check):
             self.gap, self.error = math.nan, 0.0
 
     def _solve_by_features(self) -> tuple[Array, bool]:
-        problem, gram = self.problem, Gram(self.problem)
+        problem, gram = self.problem, Gram.of(self.problem)
         l2 = problem.penalty.by_feature(problem.penalty.l2)
-        solution, is_reliable = _solve(gram.features + np.diag(l2), gram.mixed.T)
+        features, mixed = np.hsplit(gram.matrix[: len(l2)], [len(l2)])
+        solution, is_reliable = _solve(features + np.diag(l2), mixed)
         return _model(problem, solution.T, gram.means), is_reliable
 
     def _solve_by_rows(self) -> tuple[Array, bool]:
-        problem, data, threads = self.problem, self.problem.data, _threads(self.problem)
-        means, roots = _means(problem), np.sqrt(problem.weights)[:, None]
+        problem, data, threads = self.problem, self.problem.data, self.problem.threads
+        means, roots = feature_means(problem), np.sqrt(problem.weights)[:, None]
         l2 = problem.penalty.by_feature(problem.penalty.l2)
 
         def add_up(thread: int) -> Array:
@@ -176,24 +116,24 @@ class Direct(Check):
 
         with serial_blas():
             kernel = sum(in_threads(add_up, range(threads), threads)) * roots * roots.T
-        solution, is_reliable = _solve(kernel + np.eye(data.rows), roots * _targets(problem))
+        solution, is_reliable = _solve(kernel + np.eye(data.rows), roots * centred_targets(problem))
         duals = roots * solution
         w = (data.correlations(duals) - np.outer(duals.sum(axis=0), means)) / l2
-        return _model(problem, w, means), is_reliable and not (
-            np.abs(means) > np.sqrt(l2) / _WELL_CONDITIONED**0.5
-        ).any()
+        # w comes from the features as they are, and a large mean then cancels.
+        is_cancelling = np.any(means**2 * WELL_CONDITIONED > l2)
+        return _model(problem, w, means), is_reliable and not is_cancelling
 
 
 def _solve(matrix: Array, right: Array) -> tuple[Array, bool]:
     """For a positive semidefinite matrix. Also tells whether it is well conditioned."""
-    scaled, units = _unit_diagonal(matrix)
+    scaled, units = unit_diagonal(matrix)
     np.fill_diagonal(scaled, 1 + _SHIFT)
     with serial_blas():
         factor, failure = linalg.lapack.dpotrf(scaled.T, overwrite_a=True)
         if failure:
             return np.zeros_like(right), False
         solution = linalg.cho_solve((factor, False), right / units[:, None], check_finite=False)
-    return solution / units[:, None], bool(factor.diagonal().min() ** 2 > _WELL_CONDITIONED)
+    return solution / units[:, None], bool(factor.diagonal().min() ** 2 > WELL_CONDITIONED)
 
 
 def least_norm_solution(problem: Problem, cutoff: float) -> tuple[Array, Array | None]:
@@ -204,13 +144,14 @@ def least_norm_solution(problem: Problem, cutoff: float) -> tuple[Array, Array |
     """
     data, roots = problem.data, np.sqrt(problem.weights)[:, None]
     if not data.is_sparse and data.rows > data.columns:
-        gram = Gram(problem)
-        values, vectors = linalg.eigh(gram.features, driver="evd")
-        if values[0] > max(_WELL_CONDITIONED**0.75, cutoff**2) * values[-1]:
-            return _model(problem, gram.mixed @ vectors / values @ vectors.T, gram.means), np.sqrt(
+        gram = Gram.of(problem)
+        features, mixed = np.hsplit(gram.matrix[: data.columns], [data.columns])
+        values, vectors = linalg.eigh(features, driver="evd")
+        if values[0] > max(_ACCURATE_SPECTRUM, cutoff**2) * values[-1]:
+            return _model(problem, mixed.T @ vectors / values @ vectors.T, gram.means), np.sqrt(
                 values[::-1]
             )
-    means, targets = _means(problem), roots * _targets(problem)
+    means, targets = feature_means(problem), roots * centred_targets(problem)
     if not data.is_sparse:
         solution, _, _, singular_values = linalg.lstsq(
             roots * (data.X - means), targets, cutoff, overwrite_a=True
