@@ -20,7 +20,7 @@ from bench.report import duration
 
 ACCURACY = 1e-4
 TOLERANCES = [float(f"{digit}e-{power}") for power in range(1, 11) for digit in (3, 1)]
-LONGEST_FIT = 10  # Seconds. A contender that has not arrived by then is dropped.
+LONGEST_FIT = 5  # Seconds. A contender that has not arrived by then is dropped.
 AT_DEFAULTS = f"{OURS}, at its default tol"
 
 

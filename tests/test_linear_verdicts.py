@@ -56,6 +56,22 @@ def test_a_parabola_in_the_year_for_each_of_many_groups(rng):
     assert np.maximum(-0.8 * residuals, 0.2 * residuals).mean() <= optimum * (1 + TOL)
 
 
+@pytest.mark.parametrize("degree", [7, 11, 15])
+@pytest.mark.parametrize("loss", ["squared_error", "poisson", "quantile"])
+def test_the_powers_of_one_variable(loss, degree, rng):
+    x, y = np.linspace(0, 1, 100), rng.poisson(3, 100).astype(float)
+    case = Case(loss, np.vander(x, degree + 1)[:, :-1], y)
+    orthogonal = Case(loss, np.polynomial.chebyshev.chebvander(2 * x - 1, degree)[:, 1:], y)
+    assert_optimal(case, case.fit(), orthogonal.optimum())
+
+
+@pytest.mark.parametrize("loss", ["squared_error", "poisson"])
+def test_equal_features_share_their_coefficient(loss, rng):
+    x, y = rng.standard_normal((100, 1)), rng.poisson(3, 100).astype(float)
+    alone, twice = (Case(loss, X, y).fit(tol=1e-10).coef_ for X in (x, np.hstack([x, x])))
+    assert_allclose(twice, alone[0] / 2, rtol=1e-5)
+
+
 def economic_data(name, target):
     table = getattr(pytest.importorskip("statsmodels.api").datasets, name).load_pandas().data
     return table.drop(columns=target).to_numpy(), table[target].to_numpy()

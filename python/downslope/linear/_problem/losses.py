@@ -39,6 +39,8 @@ class Loss:
     max_curvature: float  # Its largest second derivative. Infinite if it has none.
     max_slope: float = 1.0
     parameter: float = 0.0
+    # Whether it is zero for a row that is fitted well enough, which then leaves the problem.
+    has_margin: bool = False
 
     couples_outputs: ClassVar[bool] = False
     has_dual_step: ClassVar[bool] = True
@@ -208,8 +210,8 @@ class SoftmaxLoss(Loss):
 
 LOGISTIC = Loss("logistic", 0.25)
 SOFTMAX = SoftmaxLoss("softmax", 0.5)
-HINGE = Loss("hinge", math.inf)
-SQUARED_HINGE = Loss("squared_hinge", 2, math.inf)
+HINGE = Loss("hinge", math.inf, has_margin=True)
+SQUARED_HINGE = Loss("squared_hinge", 2, math.inf, has_margin=True)
 SQUARED = ResidualLoss("squared", 1, math.inf)
 
 

@@ -14,6 +14,7 @@ from downslope.linear._solvers.dual import Dual, condition_number, needs_proxima
 from downslope.linear._solvers.least_squares import CoordinatesOnGram, Direct
 from downslope.linear._solvers.minibatch import Minibatch
 from downslope.linear._solvers.newton import Newton
+from downslope.linear._solvers.orthogonal import NewtonThenOnBasis, affords_a_basis
 from downslope.linear._solvers.outputs import Separately
 from downslope.linear._solvers.preconditioner import (
     Kind,
@@ -107,9 +108,11 @@ def _automatic(problem: Problem, on_path: bool) -> list[Stage]:
         return newton
     if loss.is_smooth:
         is_easy = condition_number(problem) < (_EASY_DUAL if has_covariances else _EASY_WIDE_DUAL)
-        return _duals(problem, gives_up=True) * is_easy + newton
-    is_easy = not has_covariances or condition_number(problem) < _EASY_KINKED_DUAL
-    return _duals(problem, gives_up=True) * (is_easy or _may_be_separable(problem)) + newton
+    else:
+        is_easy = not has_covariances or condition_number(problem) < _EASY_KINKED_DUAL
+    if is_easy or ((loss.has_margin or not loss.is_smooth) and _may_be_separable(problem)):
+        return [*_duals(problem, gives_up=True), *newton]
+    return newton
 
 
 def _may_be_separable(problem: Problem) -> bool:
@@ -157,9 +160,10 @@ def _duals(problem: Problem, *, gives_up: bool) -> list[Stage]:
 
 
 def _newton(problem: Problem) -> list[Stage]:
+    build = NewtonThenOnBasis if affords_a_basis(problem) else Newton
     together, apart = (
-        Stage("newton", Newton),
-        Stage("newton", partial(Separately, build=Newton, is_serial=False)),
+        Stage("newton", build),
+        Stage("newton", partial(Separately, build=build, is_serial=False)),
     )
     if not problem.is_split:
         return [together]

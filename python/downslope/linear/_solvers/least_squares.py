@@ -133,7 +133,7 @@ def _solve(matrix: Array, right: Array) -> tuple[Array, bool]:
         if failure:
             return np.zeros_like(right), False
         solution = linalg.cho_solve((factor, False), right / units[:, None], check_finite=False)
-    return solution / units[:, None], bool(factor.diagonal().min() ** 2 > WELL_CONDITIONED)
+    return solution / units[:, None], bool(linalg.lapack.dpocon(factor, 1.0)[0] > WELL_CONDITIONED)
 
 
 def least_norm_solution(problem: Problem, cutoff: float) -> tuple[Array, Array | None]:

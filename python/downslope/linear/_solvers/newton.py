@@ -87,11 +87,16 @@ class _Direction(solve.Direction):
 
     def __init__(self, smooth: _Smooth, seed: int) -> None:
         self._smooth, self._problem = smooth, smooth.problem
-        self._preconditioner = Preconditioner(smooth.problem, seed)
+        self.preconditioner = Preconditioner(smooth.problem, seed)
         self.damping, self.decrement = _FIRST_DAMPING, math.inf
         self.is_careful = False
         self.proximal_length: float | None = None  # Of the last such step. 0 if it failed.
-        self.is_reliable = False  # Whether the last decrement is.
+        self._has_converged = False  # Whether the last solve has.
+
+    @property
+    def is_reliable(self) -> bool:
+        """Whether the last decrement is."""
+        return self._has_converged and (self.is_careful or self.preconditioner.is_well_conditioned)
 
     def _prepare(self, point: _Point, free: Array | None) -> float:
         """Returns the damping in the loss's units."""
@@ -102,7 +107,7 @@ class _Direction(solve.Direction):
             own = None if point.curvatures is None else point.curvatures[:, outputs]
             return problem.loss.hessian_diagonal(point.slopes[:, outputs], own)
 
-        self._preconditioner.prepare(
+        self.preconditioner.prepare(
             curvatures, damping, None if free is None else problem.data.unpack(free)[0]
         )
         return damping
@@ -112,10 +117,10 @@ class _Direction(solve.Direction):
 
         The step on a face cannot: among correlated features, cutting it off at zero ruins it.
         """
-        if self._smooth.domain.plain or self._preconditioner.kind is Kind.DIAGONAL:
+        if self._smooth.domain.plain or self.preconditioner.kind is Kind.DIAGONAL:
             return point
         self._prepare(point, None)
-        move = self._preconditioner.proximal_step(point.x, point.gradient)
+        move = self.preconditioner.proximal_step(point.x, point.gradient)
 
         @functools.lru_cache(maxsize=1)
         def at(length: float) -> _Point:
@@ -125,7 +130,7 @@ class _Direction(solve.Direction):
 
         length = self.proximal_length = step_length(lambda length: at(length).value, point.value)
         if length < _SHORT_PROXIMAL_STEP:
-            self._preconditioner.renew()
+            self.preconditioner.renew()
         return at(length) if length else point
 
     def propose(self, point: solve.Point, free: Array | None) -> Array | None:
@@ -156,7 +161,7 @@ class _Direction(solve.Direction):
             return image if free is None else _core.multiply(image, free)
 
         def precondition(residual: Array) -> Array:
-            guess = self._preconditioner.solve(residual)
+            guess = self.preconditioner.solve(residual)
             for part in data.unpack(guess) if symmetric else ():
                 part -= part.mean(axis=0)
             return guess
@@ -173,10 +178,8 @@ class _Direction(solve.Direction):
         )
         step = solve.conjugate_gradients(product, right, forcing, most, precondition).step
         self.decrement = max(_core.dot(right, step), 0)
-        self.is_reliable = products < most and (
-            self.is_careful or self._preconditioner.is_well_conditioned
-        )
-        self._preconditioner.count_products(products)
+        self._has_converged = products < most
+        self.preconditioner.count_products(products)
         return step
 
 
@@ -229,6 +232,11 @@ class Newton(Solver):
             self._point, self._idle = smooth.at(point.x), 0
         self.done = self.error <= self.tol or self._idle >= _PATIENCE
 
+    @property
+    def may_be_singular(self) -> bool:
+        """Whether the features may have a direction that is lost in rounding once it is squared."""
+        return self._direction.preconditioner.may_be_singular
+
     def _may_close_the_gap(self, remaining: float, allowed: float) -> bool:
         """With an intercept, measuring the gap takes a pass of its own."""
         problem, penalty = self.problem, self.problem.penalty
@@ -246,7 +254,7 @@ class Newton(Solver):
     def _judge(self, remaining: float, allowed: float) -> None:
         """By the gap. Where there is none, or rounding keeps it open, by the Newton decrement."""
         problem, direction, noise = self.problem, self._direction, self._point.noise
-        excess = self.gap if self._is_certified else math.inf
+        excess = self.gap if self._is_certified else self.objective  # No loss is negative.
         if excess > allowed and (not self._is_certified or self._idle > 1):
             # A sharp envelope makes Newton's step short even where the slopes are out of balance.
             enough = self._smoothing.parameter * (allowed / problem.score_scale) ** 2 or math.inf

@@ -43,7 +43,9 @@ _SPARSE_DIAGONAL_SHARE = 0.01
 _PRODUCT_COST, _PRODUCT_OVERHEAD = 14, 50_000
 _MOST_PRODUCTS_BETWEEN_SAMPLES = 50
 _SLOW_SOLVE = 20  # Products. A solve that takes fewer needs no better preconditioner.
-_CLEARLY_POSITIVE = 100  # A pivot this many times the shift was not made by the shift.
+# An eigenvalue that is the first multiple of the shift owes nothing to it. Below the second, it may
+# owe all.
+_CLEARLY_POSITIVE, _BARELY_POSITIVE = 100, 10
 _PROXIMAL_REDUCTION = 1e-8  # The proximal step ends when a sweep gains this share of the first's.
 
 
@@ -152,7 +154,7 @@ class _Block:
             problem.spread[self._free],
             problem.penalty.by_feature(problem.penalty.l2)[self._free],
         )
-        self.is_well_conditioned = True
+        self._added = 0.0  # The most that the shift and the damping make up of a diagonal entry.
         while len(spread):
             added = spread * (shift * self.weight + damping) / units**2
             diagonal = (
@@ -173,10 +175,15 @@ class _Block:
                     raise
                 continue
             self._scales = units * np.sqrt(diagonal)
-            self.is_well_conditioned = bool(
-                np.all(self._factor.diagonal() ** 2 > _CLEARLY_POSITIVE * added / diagonal)
-            )
+            self._added = float(np.max(added / diagonal))
             return
+
+    def least_eigenvalue(self) -> float:
+        """An estimate, as a multiple of what was added to the diagonal."""
+        if not self._added:
+            return math.inf
+        (estimate,) = linalg.get_lapack_funcs(["pocon"], [self._factor])
+        return float(estimate(self._factor, 1.0, "L")[0]) / self._added
 
     def solve(self, right: Array, out: Array) -> None:
         if (right := right[self._free]).any():
@@ -223,7 +230,15 @@ class Preconditioner:
     @property
     def is_well_conditioned(self) -> bool:
         """Whether no direction can hide from a loose solve."""
-        return bool(self._blocks) and all(block.is_well_conditioned for block in self._blocks)
+        return bool(self._blocks) and all(
+            b.least_eigenvalue() > _CLEARLY_POSITIVE for b in self._blocks
+        )
+
+    @property
+    def may_be_singular(self) -> bool:
+        return not self._blocks or any(
+            b.least_eigenvalue() < _BARELY_POSITIVE for b in self._blocks
+        )
 
     def count_products(self, products: int) -> None:
         """Take note of what one solve has cost."""
