@@ -69,7 +69,10 @@ def loosest_tolerance(solve, excess):
         seconds, result = seconds_of(partial(solve, tol=tol))
         if excess(result) <= ACCURACY:
             return tol
-        if seconds > LONGEST_FIT and tol < TOLERANCES[0]:
+        # A second try tells a slow solver from one that has just been compiled.
+        if seconds > LONGEST_FIT and (
+            seconds > 5 * LONGEST_FIT or seconds_of(partial(solve, tol=tol))[0] > LONGEST_FIT
+        ):
             break
     raise Missing(f"{excess(result):.1e} above after {duration(seconds)}")
 

@@ -82,37 +82,38 @@ def _check(name: str, problem: Problem) -> None:
 
 
 def _automatic(problem: Problem, on_path: bool) -> list[Stage]:
-    loss, penalty, newton = problem.loss, problem.penalty, _newton(problem)
-    if (
-        loss.is_quadratic
-        and penalty.is_smooth
-        and _gram_pays(problem, on_path, either_side=penalty.weakest_l2 > 0)
-    ):
-        return [Stage("direct", Direct), *newton]
-    has_covariances = has_cheap_covariances(problem)
-    on_path |= problem.gram is not None
-    if not penalty.is_smooth:
-        is_tall = (
-            not problem.data.is_sparse
-            and has_covariances
-            and problem.data.rows > problem.data.columns
-        )
-        if (loss.is_quadratic and _gram_pays(problem, on_path)) or (
-            penalty.l1 and (loss.is_quadratic or not is_tall)
-        ):
-            return [*_coordinates(problem, on_path), *newton]
-    is_small = (
-        has_covariances and problem.stored < SMALL and problem.weighted_rows > problem.data.columns
-    )
-    if penalty.project is not None or loss.couples_outputs or not loss.has_dual_step or is_small:
-        return newton
-    if loss.is_smooth:
-        is_easy = condition_number(problem) < (_EASY_DUAL if has_covariances else _EASY_WIDE_DUAL)
+    """Newton comes last, since it alone can judge a model that has no duality gap."""
+    penalty, on_path = problem.penalty, on_path or problem.gram is not None
+    is_ridge = problem.loss.is_quadratic and penalty.is_smooth
+    if is_ridge and _gram_pays(problem, on_path, either_side=penalty.weakest_l2 > 0):
+        firsts = [Stage("direct", Direct)]
+    elif not penalty.is_smooth and _coordinates_pay(problem, on_path):
+        firsts = _coordinates(problem, on_path)
     else:
-        is_easy = not has_covariances or condition_number(problem) < _EASY_KINKED_DUAL
-    if is_easy or ((loss.has_margin or not loss.is_smooth) and _may_be_separable(problem)):
-        return [*_duals(problem, gives_up=True), *newton]
-    return newton
+        firsts = _duals(problem, gives_up=True) if _dual_pays(problem) else []
+    return [*firsts, *_newton(problem)]
+
+
+def _coordinates_pay(problem: Problem, on_path: bool) -> bool:
+    """Newton is as fast on tall, dense data, and copies none of them."""
+    data, has_l1 = problem.data, problem.penalty.l1 > 0
+    if problem.loss.is_quadratic:
+        return has_l1 or _gram_pays(problem, on_path)
+    is_tall = not data.is_sparse and data.rows > data.columns and has_cheap_covariances(problem)
+    return has_l1 and not is_tall
+
+
+def _dual_pays(problem: Problem) -> bool:
+    loss, has_covariances = problem.loss, has_cheap_covariances(problem)
+    if problem.penalty.project is not None or loss.couples_outputs or not loss.has_dual_step:
+        return False
+    if has_covariances and problem.stored < SMALL and problem.weighted_rows > problem.data.columns:
+        return False
+    if (loss.has_margin or not loss.is_smooth) and _may_be_separable(problem):
+        return True
+    if loss.is_smooth:
+        return condition_number(problem) < (_EASY_DUAL if has_covariances else _EASY_WIDE_DUAL)
+    return not has_covariances or condition_number(problem) < _EASY_KINKED_DUAL
 
 
 def _may_be_separable(problem: Problem) -> bool:

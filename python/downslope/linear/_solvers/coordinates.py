@@ -50,6 +50,12 @@ class _Output:
     goal: float | None = None  # The gain of a sweep at which the cut is made.
 
 
+def _next_damping(damping: float, length: float) -> float:
+    if length == 1:
+        return max(damping / _DAMPING_FACTOR, _LEAST_DAMPING)
+    return min(max(damping * _DAMPING_FACTOR, _DAMPING_AFTER_FAILURE), 1 / _LEAST_DAMPING)
+
+
 class CoordinateDescent(Solver):
     def __init__(self, problem: Problem, start: Start, tol: float, seed: int) -> None:
         super().__init__(problem, start, tol, seed)
@@ -81,7 +87,23 @@ class CoordinateDescent(Solver):
         self._judge()
 
     def advance(self) -> None:
-        problem, before, gap = self.problem, self._smoothed, self.gap
+        before, gap = self._smoothed, self.gap
+        self._solve_on_working_sets()
+        self._measure()
+        self._judge()
+        gain, unit = before - self._smoothed, self.problem.error_unit(self.objective)
+        least_gain = ROUNDING if self._is_certified else max(ROUNDING, _SLIGHT_GAIN * self.tol)
+        self._idle = 0 if gain > least_gain * unit or self.gap < gap / 2 else self._idle + 1
+        # The gap is the smoothing's error, and more unless the envelope is at its optimum.
+        remaining = 0.0 if self.gap <= 2 * self._smoothing.error else gain
+        if self.error > self.tol and self._smoothing.sharpen(
+            remaining, max(self.tol, ROUNDING) * unit
+        ):
+            self._idle, self._smoothed = 0, math.inf
+        self.done = self.error <= self.tol or self._idle >= _PATIENCE
+
+    def _solve_on_working_sets(self) -> None:
+        problem = self.problem
         entry_points = problem.penalty.entry_points(self._measured[2])
         errors = self.errors if problem.is_split else self.errors * problem.outputs
         pending = {
@@ -103,19 +125,6 @@ class CoordinateDescent(Solver):
         for output in chosen:
             self._supports[output.k] = output.features[self._w[output.k, output.features] != 0]
         self._entry_point = problem.penalty.l1
-        self._measure()
-        self._judge()
-        least_gain = ROUNDING if self._is_certified else max(ROUNDING, _SLIGHT_GAIN * self.tol)
-        progressed = (
-            before - self._smoothed > least_gain * problem.error_unit(before) or self.gap < gap / 2
-        )
-        self._idle = 0 if progressed else self._idle + 1
-        # The gap is the smoothing's error, and more unless the envelope is at its optimum.
-        remaining = 0.0 if self.gap <= 2 * self._smoothing.error else before - self._smoothed
-        allowed = max(self.tol, ROUNDING) * problem.error_unit(self.objective)
-        if not self.error <= self.tol and self._smoothing.sharpen(remaining, allowed):
-            self._idle, self._smoothed = 0, math.inf
-        self.done = self.error <= self.tol or self._idle >= _PATIENCE
 
     def _measure(self) -> None:
         losses, slopes = self.problem.losses_at(self._scores.T)
@@ -198,14 +207,7 @@ class CoordinateDescent(Solver):
             return loss + problem.penalty.value(coefficients_at(length), features)
 
         length = 1.0 if problem.loss.is_quadratic else step_length(value_at, value)
-        trial = coefficients_at(length)
-        damping = self._damping[k]
-        grown = max(damping * _DAMPING_FACTOR, _DAMPING_AFTER_FAILURE)
-        self._damping[k] = (
-            max(damping / _DAMPING_FACTOR, _LEAST_DAMPING)
-            if length == 1
-            else min(grown, 1 / _LEAST_DAMPING)
-        )
+        trial, self._damping[k] = coefficients_at(length), _next_damping(self._damping[k], length)
         if length > 0 and math.isfinite(gain):
             self._scores[k] += length * change
             self._w[k, features] = trial
