@@ -11,7 +11,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import downslope as ds
-from downslope._engine.storage import Stored
+from downslope._engine.storage import Encoded
 from support import build, everything, rules_with, run_python
 
 BOUNDED_SETS = [ds.sets.Simplex(), ds.sets.L1Ball(), ds.sets.L2Ball(), ds.sets.Box(0, 0.5)]
@@ -79,7 +79,7 @@ def test_ctrl_c_in_the_middle_of_loading_waits_for_the_last_array(tmp_path, monk
     opt = ds.Adam([np.ones(3) for _ in range(5)])
     opt.step([np.ones(3)] * 5)
     opt.save(tmp_path / "saved")
-    saved, assign, calls = everything(opt), Stored.assign, []
+    saved, assign, calls = everything(opt), Encoded.assign, []
     opt.step([np.ones(3)] * 5)
 
     def interrupted(*arguments):
@@ -88,7 +88,7 @@ def test_ctrl_c_in_the_middle_of_loading_waits_for_the_last_array(tmp_path, monk
             raise KeyboardInterrupt
         assign(*arguments)
 
-    monkeypatch.setattr(Stored, "assign", interrupted)
+    monkeypatch.setattr(Encoded, "assign", interrupted)
     with pytest.raises(KeyboardInterrupt):
         opt.load(tmp_path / "saved")
     assert everything(opt) == saved

@@ -2,7 +2,7 @@
 //
 // A rule is built for one step from its settings, the learning rate and the array's clock. Called
 // with a gradient, that entry's state and, if it asks for one, a Site, it updates the state and
-// returns a Move. To add one, write it in rules.h and name it in `AllRules`.
+// returns a Move. To add one, write it in rules.h and name it in the list there.
 #pragma once
 
 #include "kernels/simd.h"

@@ -16,7 +16,7 @@ from downslope._engine.rule_parts import State
 from downslope._engine.sets import built_in, is_box
 from downslope._engine.settings import Settings
 from downslope._engine.state_files import StateFiles, address_of
-from downslope._engine.storage import BFLOAT16, HALVES, Stored
+from downslope._engine.storage import BFLOAT16, HALVES, Encoded
 
 FIRST_SCALAR = 2  # In a clock.
 
@@ -121,12 +121,12 @@ class Parameter:
         """The weights as floats."""
         if (master := self._master()) is not None:
             return _core.decode(self.weights, master)
-        return np.asarray(Stored(self.weights).floats(), self.real)
+        return np.asarray(Encoded(self.weights).floats(), self.real)
 
     def assign(self, values: Array) -> None:
         """Round them into the weights. Master weights keep all their digits."""
         if (master := self._master()) is None:
-            Stored(self.weights).assign(Stored(values))
+            Encoded(self.weights).assign(Encoded(values))
         else:
             _core.encode(packed(values, np.float32, self.order), self.weights, master)
 
@@ -137,7 +137,7 @@ class Parameter:
         return copy
 
     def _master(self) -> Array | None:
-        return next(map(self.state.get, storage.MASTER_NAMES & self.state.keys()), None)
+        return storage.find_master(self.state)  # type: ignore[no-any-return]
 
     def _initial(self, state: State) -> float:
         return self.settings.group.lr if state.initial is None else state.initial
@@ -173,8 +173,8 @@ class Parameter:
             layouts[name] = ArrayLayout(shape, extra)  # Zeros stand for the weights as they are.
         return layouts
 
-    def stored(self, state: State) -> Stored:
-        found = Stored.find(self.state, state.name)
+    def stored(self, state: State) -> Encoded:
+        found = Encoded.find(self.state, state.name)
         assert found is not None
         return found
 

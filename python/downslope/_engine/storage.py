@@ -56,14 +56,19 @@ def names_of(state: str) -> tuple[str, ...]:
     return state, state + CODES, state + SCALES
 
 
-class Stored(NamedTuple):
+def find_master(arrays: Mapping[str, Any]) -> Any:
+    """The master weights among a parameter's state, or None."""
+    return next(map(arrays.get, MASTER_NAMES & arrays.keys()), None)
+
+
+class Encoded(NamedTuple):
     """One of a rule's arrays. The parts may be arrays, tensors or members of a file."""
 
     values: Any
     scales: Any = None  # If the values are codes.
 
     @classmethod
-    def find(cls, arrays: Mapping[str, Any], state: str) -> "Stored | None":
+    def find(cls, arrays: Mapping[str, Any], state: str) -> "Encoded | None":
         values, codes, scales = map(arrays.get, names_of(state))
         if values is not None:
             return cls(values)
@@ -71,11 +76,11 @@ class Stored(NamedTuple):
             raise ValueError(f"{state + CODES} and {state + SCALES} must come together")
         return None if codes is None else cls(codes, scales)
 
-    def slab(self, rows: Any) -> "Stored":
+    def slab(self, rows: Any) -> "Encoded":
         if self.scales is None:
-            return Stored(self.values[rows])
+            return Encoded(self.values[rows])
         block = 1 if len(self.values.shape) > 1 else _core.CODE_BLOCK
-        return Stored(self.values[rows], self.scales[rows.start // block : rows.stop // block])
+        return Encoded(self.values[rows], self.scales[rows.start // block : rows.stop // block])
 
     def floats(self) -> Array:
         values: Array = np.asarray(self.values, self.values.dtype.newbyteorder("="))
@@ -83,7 +88,7 @@ class Stored(NamedTuple):
             return _core.decode(packed(values, values.dtype), packed(self.scales, SCALE))
         return from_bfloat16(values) if values.dtype == BFLOAT16 else values
 
-    def assign(self, source: "Stored") -> None:
+    def assign(self, source: "Encoded") -> None:
         """Copy it, or else round it to the nearest."""
         if source.values.dtype.newbyteorder("=") == self.values.dtype:
             self.values[...] = source.values
@@ -98,13 +103,13 @@ class Stored(NamedTuple):
             else:
                 self.values[...] = source.floats()
 
-    def fill(self, slab_of: Callable[[Any], "Stored"]) -> None:
+    def fill(self, slab_of: Callable[[Any], "Encoded"]) -> None:
         """Assign each slab in turn, which `slab_of` gives for the rows that it covers."""
         for rows in _slabs(self.values.shape):
             self.slab(rows).assign(slab_of(rows))
 
     def fill_with(self, value: float) -> None:
-        self.fill(lambda rows: Stored(np.full(self.values[rows].shape, value)))
+        self.fill(lambda rows: Encoded(np.full(self.values[rows].shape, value)))
 
 
 def _slabs(shape: tuple[int, ...]) -> Iterator[Any]:

@@ -17,7 +17,7 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from downslope._engine.checks import Array
-from downslope._engine.storage import Stored
+from downslope._engine.storage import Encoded
 from downslope.optimizers._state import check_compatible, check_format
 
 # A header takes a few hundred bytes for each parameter, and its key. The limit stops a compressed
@@ -179,21 +179,21 @@ class _Member:
         flat = np.frombuffer(self.content(), self.dtype)
         return flat.reshape(self.shape, order="F" if self._fortran else "C")
 
-    def copy_to(self, target: Stored, scales: "_Member | None") -> None:
+    def copy_to(self, target: Encoded, scales: "_Member | None") -> None:
         """It reads a slab at a time, unless codes have to be transposed."""
         all_scales = None if scales is None else scales.array()
         if self.kept or (self._fortran and (target.scales is not None or scales)):
-            return target.assign(Stored(self.array(), all_scales))
+            return target.assign(Encoded(self.array(), all_scales))
         if self._fortran:
-            target = Stored(target.values.T)
+            target = Encoded(target.values.T)
         with self._archive.open(self._info) as stream:
             stream.read(self._offset)
 
-            def read(rows: Any) -> Stored:
-                like = Stored(target.values, all_scales).slab(rows)
+            def read(rows: Any) -> Encoded:
+                like = Encoded(target.values, all_scales).slab(rows)
                 content = stream.read(like.values.size * self.dtype.itemsize)
                 values = np.frombuffer(content, self.dtype).reshape(like.values.shape)
-                return Stored(values, like.scales)
+                return Encoded(values, like.scales)
 
             target.fill(read)
 

@@ -16,7 +16,7 @@ from downslope._engine.checks import FLOATS, integer, number
 from downslope._engine.parameter import FIRST_SCALAR, Parameter
 from downslope._engine.rule_parts import Rule
 from downslope._engine.settings import LearningRate
-from downslope._engine.storage import Stored
+from downslope._engine.storage import Encoded
 from downslope.optimizers._tree import Tree
 from downslope.schedules import Plateau, Warmup
 
@@ -100,13 +100,13 @@ def restore(optimizer: _Stateful, saved: Mapping[str, Any], *, with_weights: boo
     run_to_the_end([forget, *writes, *rates, set_steps, set_progress, optimizer._apply_rates])
 
 
-def _by_state(arrays: Mapping[str, Any]) -> dict[str, Stored]:
+def _by_state(arrays: Mapping[str, Any]) -> dict[str, Encoded]:
     """Codes and their scales come together, under the name of the state that they hold."""
     names = (name.removesuffix(storage.CODES).removesuffix(storage.SCALES) for name in arrays)
-    return {name: Stored.find(arrays, name) or Stored(None) for name in names}
+    return {name: Encoded.find(arrays, name) or Encoded(None) for name in names}
 
 
-def _copy(target: Stored, source: Stored | None) -> None:
+def _copy(target: Encoded, source: Encoded | None) -> None:
     if source is None:
         target.values[...] = 0  # Master weights then start from the weights.
     elif hasattr(source.values, "copy_to"):  # A member of a file.
@@ -164,7 +164,7 @@ def check_compatible(saved: Mapping[str, Any], expected: Mapping[str, Any]) -> N
             _check_array(name, key, sources[name], targets[name].values)
 
 
-def _check_array(name: str, key: Any, source: Stored, target: Any) -> None:
+def _check_array(name: str, key: Any, source: Encoded, target: Any) -> None:
     shape, dtype = source.values.shape, source.values.dtype.newbyteorder("=")
     converts = name not in ("weights", "average", *storage.MASTER_NAMES) and (
         dtype in _NARROW or (dtype in FLOATS and target.dtype in _NARROW)

@@ -1,5 +1,7 @@
 """Tensors as the NumPy arrays that the engine takes, and back."""
 
+import functools
+
 import numpy as np
 import torch
 
@@ -40,6 +42,7 @@ def as_tensor(array: Array) -> torch.Tensor:
     return tensor.view(torch.bfloat16) if array.dtype == BFLOAT16 else tensor
 
 
+@functools.cache
 def torch_dtype(dtype: np.dtype[np.generic]) -> torch.dtype:
     return as_tensor(np.empty(0, dtype)).dtype
 

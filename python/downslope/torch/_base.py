@@ -15,7 +15,7 @@ from downslope._engine.checks import integer, number
 from downslope._engine.plan import StepInfo, step_info
 from downslope._engine.rule_parts import Rule
 from downslope._engine.state_files import StateFiles
-from downslope._engine.storage import Stored
+from downslope._engine.storage import Encoded
 from downslope.torch import _backward, _namesakes, _saving, _sharding
 from downslope.torch._backward import BackwardHandle
 from downslope.torch._binding import Binding, Fills, Placement
@@ -385,7 +385,7 @@ class Fused(torch.optim.Optimizer):
                 own = kernel.for_shape(param.shape)
                 needed = {state.name for state in (*own.states, *own.scalars)} - {"momentum_buffer"}
                 entries = self.state.get(param, {})
-                found = {name for name in ("step", *needed) if Stored.find(entries, name)}
+                found = {name for name in ("step", *needed) if Encoded.find(entries, name)}
                 if found and (missing := needed - found):
                     raise ValueError(f"the saved state lacks {', '.join(sorted(missing))}")
 

@@ -116,8 +116,9 @@ class Binding:
         moved, changed = changes
         self._follow_moves(moved, state)
         if changed:
-            for bound in self.groups if not self.plan.is_begun else ():
-                bound.settings.group.lr = bound.rate  # Some state starts from it.
+            if not self.plan.is_begun:
+                for bound in self.groups:
+                    bound.settings.group.lr = bound.rate  # Some state starts from it.
             self.bind(changed, state)
 
     def _follow_moves(self, moved: list[int], state: State) -> None:

@@ -11,7 +11,7 @@ from downslope import _core
 from downslope._engine import storage
 from downslope._engine.checks import Array
 from downslope._engine.parameter import Parameter
-from downslope._engine.storage import Stored
+from downslope._engine.storage import Encoded
 from downslope.torch import _sharding
 from downslope.torch._arrays import as_array, as_reals, as_tensor, is_plain, torch_dtype
 from downslope.torch._sharding import local, local_like
@@ -69,7 +69,7 @@ class StateTensors:
         for own in self._parameter.kernel.states:
             name, codes, scales = storage.names_of(own.name)
             expected |= {name: own.shape(shape), codes: shape, scales: storage.scales_shape(shape)}
-            if (found := Stored.find(state, name)) and found.scales is not None:
+            if (found := Encoded.find(state, name)) and found.scales is not None:
                 dtypes = [getattr(part, "dtype", None) for part in found]
                 if dtypes[0] not in _CODES or dtypes[1] != torch.int16 or not shape:
                     raise ValueError(
@@ -98,14 +98,14 @@ class StateTensors:
         for own in parameter.kernel.states:
             if set(storage.names_of(own.name)).isdisjoint(new):
                 continue
-            if source := Stored.find(state, own.name):
+            if source := Encoded.find(state, own.name):
                 fills.append(self._copier(parameter.stored(own), source))
             else:
                 fills.append(functools.partial(parameter.start, own))
         for name in {"average", *storage.MASTER_NAMES}.intersection(new):
             given = state.get(name, self._param.detach() if name == "average" else None)
             if given is not None:
-                fills.append(self._copier(Stored(parameter.state[name]), Stored(given)))
+                fills.append(self._copier(Encoded(parameter.state[name]), Encoded(given)))
         return fills
 
     def _expose(self, name: str) -> torch.Tensor:
@@ -114,20 +114,20 @@ class StateTensors:
             array, shape = array.view(f"c{2 * array.itemsize}")[..., 0], shape[:-1]
         return _sharding.whole_like(as_tensor(array), self._param, shape)
 
-    def _copier(self, target: Stored, source: Stored) -> Callable[[], None]:
+    def _copier(self, target: Encoded, source: Encoded) -> Callable[[], None]:
         values, scales = (
             part if part is None else as_reals(local_like(part, self._param).detach().to_dense())
             for part in source
         )
-        target = Stored(self._logical(target.values), target.scales)
+        target = Encoded(self._logical(target.values), target.scales)
         if scales is None and target.scales is None:
             return functools.partial(_copy, as_tensor(target.values), cast(torch.Tensor, values))
 
-        def read(rows: Any) -> Stored:
-            slab = Stored(values, scales).slab(rows)
+        def read(rows: Any) -> Encoded:
+            slab = Encoded(values, scales).slab(rows)
             if scales is None:
-                return Stored(as_array(slab.values.to("cpu", torch.float32)))
-            return Stored(*(as_array(part.cpu()) for part in slab))
+                return Encoded(as_array(slab.values.to("cpu", torch.float32)))
+            return Encoded(*(as_array(part.cpu()) for part in slab))
 
         return functools.partial(target.fill, read)
 
@@ -136,13 +136,9 @@ def _copy(target: torch.Tensor, source: torch.Tensor) -> None:
     target.copy_(source)
 
 
-def _master_in(entries: Mapping[str, Any]) -> torch.Tensor | None:
-    return next(map(entries.get, storage.MASTER_NAMES & entries.keys()), None)
-
-
 def with_master(param: torch.Tensor, entries: Mapping[str, Any]) -> torch.Tensor:
     """The weights, in at least float32 and with all the digits that the state has of them."""
-    if (master := _master_in(entries)) is None:
+    if (master := storage.find_master(entries)) is None:
         return param.detach().to(torch.promote_types(param.dtype, torch.float32))
     values = _core.decode(*(as_array(local(part).contiguous()) for part in (param, master)))
     whole = as_tensor(values).reshape(local(param).shape)
@@ -151,7 +147,7 @@ def with_master(param: torch.Tensor, entries: Mapping[str, Any]) -> torch.Tensor
 
 def assign(param: torch.Tensor, entries: Mapping[str, Any], values: torch.Tensor) -> None:
     """The inverse of `with_master`."""
-    if (master := _master_in(entries)) is None:
+    if (master := storage.find_master(entries)) is None:
         param.detach().copy_(values)
         return
     targets = [local(param).detach(), local(master)]

@@ -15,7 +15,7 @@ from downslope._engine.gradients import Rows, changes_every_row, convert, obstac
 from downslope._engine.parameter import FIRST_SCALAR, Parameter
 from downslope._engine.rules import SPARSE_ADAM
 from downslope._engine.settings import Settings
-from downslope._engine.storage import HALVES, Stored
+from downslope._engine.storage import HALVES, Encoded
 from downslope.torch import _sharding
 from downslope.torch._arrays import REALS, as_array, as_tensor, check_tensor, is_plain, torch_dtype
 from downslope.torch._sharding import local, local_like
@@ -132,7 +132,7 @@ class BoundTensor:
         slot = parameter.slot(seed, _orthogonalize)
         if self._axes is not None and not parameter.is_complex:
             slot.expect_axes(self._axes)
-        has_state = any(Stored.find(state, own.name) for own in parameter.kernel.states)
+        has_state = any(Encoded.find(state, own.name) for own in parameter.kernel.states)
         resumed = _MANY_STEPS if has_state else 0
         steps = resumed if given is None else float(given)
         parameter.clock[:2] = steps, parameter.settings.kernel.carry(steps)
