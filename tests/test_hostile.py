@@ -199,15 +199,16 @@ def test_linear_models(seed, isa):
                 rng,
                 [
                     LinearClassifier(pick(rng, ["log_loss", "hinge", "squared_hinge"])),
-                    LinearRegressor(pick(rng, ["squared_error", "huber", "quantile"])),
+                    LinearRegressor(pick(rng, ["squared_error", "huber", "quantile", "tweedie"])),
                 ],
             ).set_params(
-                solver=pick(rng, ["auto", "auto", "dual", "sgd", "adam"]),
+                solver=pick(rng, ["auto", "auto", "cd", "dual", "sgd", "adam"]),
                 alpha=pick(rng, [0, 1e-4, 1e-300, 1e30]),
                 l1_ratio=pick(rng, [0, 0.5, 1]),
                 project=some_set(rng, shape[1:]) if rng.random() < 0.2 else None,
                 fit_intercept=rng.random() < 0.7,
                 average=rng.random() < 0.2,
+                penalty_factor=pick(rng, [None, None, rng.integers(3, size=shape[1])]),
                 max_iter=5,
                 random_state=0,
             )
@@ -221,7 +222,7 @@ def test_linear_models(seed, isa):
             weights = pick(
                 rng, [None, None, rng.integers(2, size=shape[0]), hostile(rng, shape[:1])]
             )
-            model.fit(X, y, weights)
+            model.fit(X, y, weights, hostile(rng, shape[:1]) if rng.random() < 0.15 else None)
             assert np.isfinite(model.coef_).all()
             assert len(model.predict(X)) == len(y)
             fitted += 1

@@ -130,7 +130,9 @@ CASES = [
 @pytest.mark.parametrize("weighted", [False, True])
 def test_the_results_of_the_namesake(name, X, y, keywords, weighted, rng):
     known = getattr(linear, name)().get_params()
-    if keywords.keys() - known.keys() or ("l1_ratio" in keywords and known.get("penalty") == "l2"):
+    is_old = known.get("penalty") == "l2"  # Such releases read these three in other ways.
+    differs = {"l1_ratio", "l1_ratios", "class_weight"} if is_old and "Logistic" in name else set()
+    if keywords.keys() - (known.keys() - differs):
         pytest.skip("this release of scikit-learn has other arguments")
     weights = rng.uniform(0.2, 3, len(y)) if weighted else None
     expected = theirs(name, X, y, weights, **keywords)

@@ -27,6 +27,7 @@ def targets(loss):
 
 
 @every_form
+@pytest.mark.filterwarnings("ignore:Objective did not converge")  # scikit-learn 1.6, on one row.
 @pytest.mark.parametrize("shape", [(1, 1), (3, 17), (45, 700), (700, 45), (37, 37)])
 def test_coordinate_descent_at_many_shapes(form, shape, dtype, isa, rng):
     data = (rng.standard_normal(shape) + rng.standard_normal((shape[0], 1)) + 1).astype(dtype)

@@ -12,12 +12,20 @@ from scipy import sparse
 from sklearn.datasets import load_breast_cancer, load_diabetes, load_iris
 from sklearn.linear_model import SGDClassifier
 from sklearn.svm import LinearSVC
+from threadpoolctl import threadpool_limits
 
 from downslope.linear import LinearClassifier, LinearRegressor
 from linear_sweep import KINKED, Case, random_case
 
 TOL = 1e-4
 SEEDS = int(os.environ.get("SWEEP_SEEDS", 60))  # `make test-sweep` asks for more.
+
+
+@pytest.fixture(autouse=True)
+def _one_blas_thread():
+    """The references' small products take ten times as long when two test processes share cores."""
+    with threadpool_limits(1, "blas"):
+        yield
 
 
 def assert_optimal(case, model, optimum=None):

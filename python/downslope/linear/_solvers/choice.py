@@ -39,6 +39,8 @@ _EPOCHS_OF_NEWTON, _BLOCKS_OF_NEWTON = 100, 20
 # With up to this many rows for each feature, data may be separable. The dual solver then gets at
 # least this many epochs without its proximal term.
 _ROWS_PER_FEATURE, _EPOCHS_OF_PLAIN_DUAL = 4, 300
+# With fewer features a Newton iteration takes no time, and its result owes nothing to chance.
+_NEGLIGIBLE_FEATURES = 128
 
 
 class Stage(NamedTuple):
@@ -107,7 +109,8 @@ def _dual_pays(problem: Problem) -> bool:
     loss, has_covariances = problem.loss, has_cheap_covariances(problem)
     if problem.penalty.project is not None or loss.couples_outputs or not loss.has_dual_step:
         return False
-    if has_covariances and problem.stored < SMALL and problem.weighted_rows > problem.data.columns:
+    is_narrow = problem.data.columns < max(problem.weighted_rows, _NEGLIGIBLE_FEATURES)
+    if has_covariances and problem.stored < SMALL and is_narrow:
         return False
     if (loss.has_margin or not loss.is_smooth) and _may_be_separable(problem):
         return True

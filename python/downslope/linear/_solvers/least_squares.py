@@ -146,7 +146,7 @@ def least_norm_solution(problem: Problem, cutoff: float) -> tuple[Array, Array |
     if not data.is_sparse and data.rows > data.columns:
         gram = Gram.of(problem)
         features, mixed = np.hsplit(gram.matrix[: data.columns], [data.columns])
-        values, vectors = linalg.eigh(features, driver="evd")
+        values, vectors = np.linalg.eigh(features)
         if values[0] > max(_ACCURATE_SPECTRUM, cutoff**2) * values[-1]:
             return _model(problem, mixed.T @ vectors / values @ vectors.T, gram.means), np.sqrt(
                 values[::-1]
