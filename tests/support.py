@@ -150,3 +150,15 @@ torch = _Torch()
 def through_a_file(state):
     torch.save(state, file := io.BytesIO())
     return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+
+
+def leave_gloo(message):
+    """Ends a rank whose checks have passed, without shutting the interpreter down.
+
+    One of gloo's threads may still be freeing a tensor then, at which PyTorch aborts now and again.
+    """
+    import torch.distributed
+
+    torch.distributed.barrier()
+    print(message, flush=True)
+    os._exit(0)

@@ -19,7 +19,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
 import downslope.torch as dt
-from support import through_a_file
+from support import leave_gloo, through_a_file
 
 dist.init_process_group("gloo")
 rank, mesh, folder = dist.get_rank(), init_device_mesh("cpu", (2,)), Path(sys.argv[1])
@@ -127,5 +127,4 @@ with pytest.raises(TypeError, match="cannot be pickled"):
     pickle.dumps(opt)
 with pytest.raises(TypeError, match="process_group must be"):
     make(process_group=[0, 1])
-print(f"rank {rank} agrees")
-dist.destroy_process_group()
+leave_gloo(f"rank {rank} agrees")

@@ -22,7 +22,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import downslope as ds
 import downslope.torch as dt
-from support import through_a_file
+from support import leave_gloo, through_a_file
 
 dist.init_process_group("gloo")
 rank, mesh = dist.get_rank(), init_device_mesh("cpu", (2,))
@@ -137,5 +137,4 @@ with pytest.raises(ValueError, match="ties together entries on different ranks")
     train(net, dt.SGD(net.parameters(), project=ds.sets.L2Ball()))
 with pytest.raises(ValueError, match="norm over all parameters"):
     train(net, dt.SGD([*net.parameters(), nn.Parameter(torch.ones(1))], clip_norm=1))
-print(f"rank {rank} agrees")
-dist.destroy_process_group()
+leave_gloo(f"rank {rank} agrees")
