@@ -18,7 +18,7 @@ from downslope.linear._problem.gram import (
 )
 from downslope.linear._problem.losses import Observations
 from downslope.linear._problem.problem import Problem
-from downslope.linear._solvers.base import Check, Solver, Start
+from downslope.linear._solvers.base import ROUNDING, Check, Solver, Start
 from downslope.linear._solvers.coordinates import CoordinateDescent
 from downslope.linear._threads import in_threads, serial_blas
 
@@ -89,7 +89,7 @@ class Direct(Check):
         is_wide = problem.data.columns > problem.data.rows and problem.penalty.weakest_l2 > 0
         self.model, is_reliable = self._solve_by_rows() if is_wide else self._solve_by_features()
         self._check()
-        if is_reliable and not self.error <= self.tol:  # Rounding has defeated the certificate.
+        if is_reliable and self.error > max(self.tol, ROUNDING):  # The gap cannot show it.
             self.gap, self.error = math.nan, 0.0
 
     def _solve_by_features(self) -> tuple[Array, bool]:

@@ -255,7 +255,7 @@ class Newton(Solver):
         """By the gap. Where there is none, or rounding keeps it open, by the Newton decrement."""
         problem, direction, noise = self.problem, self._direction, self._point.noise
         excess = self.gap if self._is_certified else self.objective  # No loss is negative.
-        if excess > allowed and (not self._is_certified or self._idle > 1):
+        if excess > max(allowed, noise) and (not self._is_certified or self._idle > 1):
             # A sharp envelope makes Newton's step short even where the slopes are out of balance.
             enough = self._smoothing.parameter * (allowed / problem.score_scale) ** 2 or math.inf
             estimate = max(_DECREMENT_MARGIN * max(remaining - noise, 0), 2 * self._smoothing.error)
