@@ -281,3 +281,12 @@ def test_bad_data_are_named_and_change_nothing(data, labels, message):
 def test_bad_arguments_are_named(keywords, message):
     with pytest.raises(ValueError, match=message):
         LinearClassifier(**keywords).fit(X, SIGNS)
+
+
+@pytest.mark.parametrize(
+    "form", [np.asarray, np.asfortranarray, sparse.csr_array, sparse.csc_array]
+)
+def test_a_model_from_a_read_only_map_predicts(form):
+    model = LinearRegressor().fit(X, TARGETS)
+    model.coef_.flags.writeable = False
+    assert_allclose(model.predict(form(X)), X @ model.coef_ + model.intercept_)

@@ -182,7 +182,7 @@ class Data:
     def _sum_of_lines(self, factors: Array) -> Array:
         outputs, length = factors.shape[1], self.rows if self._lies_by_column else self.columns
         total = np.zeros(outputs * (length + 1))
-        _core.add_transposed_product(self._view, packed(factors, np.float64), total)
+        _core.add_transposed_product(self._view, np.require(factors, float, ["C", "A", "W"]), total)
         return total[:-outputs].reshape((outputs, length), order=self.order)
 
 
