@@ -28,7 +28,12 @@ class Logistic(Namesake):
 
     def _learn_classes(self, inputs: Inputs) -> Loss:
         self.classes_ = reading.find_classes(inputs.y)
-        return losses.SOFTMAX if len(self.classes_) > 2 else losses.LOGISTIC
+        # scikit-learn had this argument up to 1.7.
+        if getattr(self, "multi_class", None) == "ovr" and len(self.classes_) > 2:
+            raise ValueError(
+                "multi_class='ovr' is not supported; use sklearn.multiclass.OneVsRestClassifier"
+            )
+        return losses.log_loss(len(self.classes_))
 
     def _store_model(self, w: Array, b: Array, dtype: Any) -> None:
         # A constant added to all classes changes nothing. scikit-learn's intercepts have none.
@@ -49,7 +54,6 @@ class LogisticRegression(Logistic, linear_model.LogisticRegression):  # type: ig
 
     def _fit(self, inputs: Inputs) -> None:
         loss, penalty = self._learn_classes(inputs), getattr(self, "penalty", "deprecated")
-        refuse_one_against_the_rest(self)
         if penalty == "elasticnet" and self.l1_ratio is None:
             raise ValueError("l1_ratio must be specified when penalty is elasticnet")
         C = getattr(self, "C", "deprecated")
@@ -57,14 +61,6 @@ class LogisticRegression(Logistic, linear_model.LogisticRegression):  # type: ig
         recipe = Recipe(loss, alpha, L1_RATIOS.get(penalty, self.l1_ratio or 0), of_sum=True)
         self._store([self._solve(self._problem(inputs, loss), recipe)])
         self.n_iter_ = np.array([self.n_iter_], np.int32)
-
-
-def refuse_one_against_the_rest(estimator: Any) -> None:
-    """scikit-learn had the argument up to 1.7."""
-    if getattr(estimator, "multi_class", None) == "ovr" and len(estimator.classes_) > 2:
-        raise ValueError(
-            "multi_class='ovr' is not supported; use sklearn.multiclass.OneVsRestClassifier"
-        )
 
 
 class LinearSVC(Namesake, svm.LinearSVC):  # type: ignore[misc]

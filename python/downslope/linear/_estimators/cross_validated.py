@@ -17,7 +17,6 @@ from downslope.linear._estimators.classifiers import (
     L1_RATIOS,
     Logistic,
     LogisticRegression,
-    refuse_one_against_the_rest,
 )
 from downslope.linear._estimators.inputs import Inputs
 from downslope.linear._estimators.namesake import Namesake, Recipe
@@ -182,7 +181,6 @@ class LogisticRegressionCV(_CrossValidated, Logistic, linear_model.LogisticRegre
         self, inputs: Inputs, splits: list[tuple[Array, Array]], weights: Array | None
     ) -> None:
         loss, (alphas, given_ratios) = self._learn_classes(inputs), self._grid()
-        refuse_one_against_the_rest(self)
         problem, data = self._problem(inputs, loss), inputs.data
         ratios = np.zeros(1) if given_ratios is None else given_ratios
         ratios = np.broadcast_to(L1_RATIOS.get(getattr(self, "penalty", ""), ratios), ratios.shape)

@@ -112,9 +112,8 @@ class LinearClassifier(ClassifierMixin, LinearModel):  # type: ignore[misc]
         self.classes_ = reading.find_classes(labels)
 
     def _loss(self) -> Loss:
-        log_loss = losses.SOFTMAX if len(self.classes_) > 2 else losses.LOGISTIC
         offered = {
-            "log_loss": log_loss,
+            "log_loss": losses.log_loss(len(self.classes_)),
             "hinge": losses.HINGE,
             "squared_hinge": losses.SQUARED_HINGE,
         }

@@ -37,9 +37,8 @@ class Recipe(NamedTuple):
     loss: Loss
     alpha: float
     l1_ratio: float = 0.0
-    of_sum: bool = (
-        False  # Whether alpha stands beside the weighted sum of the losses, not their mean.
-    )
+    # Whether alpha stands beside the weighted sum of the losses, and not their mean.
+    of_sum: bool = False
     solver: str = "auto"
 
 

@@ -8,6 +8,7 @@ pure L1 penalty for the others. So the slopes are first moved to meet those dema
 import numpy as np
 
 from downslope._engine.checks import Array
+from downslope.linear._problem.gram import unit_diagonal
 from downslope.linear._problem.problem import Problem
 
 # Meeting the demands of this many unpenalized features takes a dense copy of them, and a solve.
@@ -82,9 +83,9 @@ def _orthogonal_to(problem: Problem, basis: Array, slopes: Array) -> Array:
     products = problem.total(
         np.einsum("ij,ik->jk", basis * (weights * np.abs(slopes))[:, None], basis)
     )
-    units = np.sqrt(np.where(products.diagonal() > 0, products.diagonal(), 1))
+    scaled, units = unit_diagonal(products)
     right = problem.mean(basis * slopes[:, None]) / units
-    solution = np.linalg.lstsq(products / np.outer(units, units), right, _COLLINEAR)[0] / units
+    solution = np.linalg.lstsq(scaled, right, _COLLINEAR)[0] / units
     factors = np.where(weights > 0, 1 - np.sign(slopes) * np.einsum("ij,j->i", basis, solution), 0)
     # Each rank's excess is added up, since the ranks can share only sums.
     too_low, excess = problem.total(

@@ -215,6 +215,10 @@ SQUARED_HINGE = Loss("squared_hinge", 2, math.inf, has_margin=True)
 SQUARED = ResidualLoss("squared", 1, math.inf)
 
 
+def log_loss(classes: int) -> Loss:
+    return SOFTMAX if classes > 2 else LOGISTIC
+
+
 def huber(epsilon: float) -> Loss:
     return ResidualLoss("huber", 1, epsilon, epsilon)
 

@@ -12,6 +12,8 @@ from downslope._engine.checks import Array
 from downslope._engine.sets import BuiltInSet, ConvexSet, is_box
 from downslope.sets import Box
 
+_NO_BOUNDS = Box(-math.inf, math.inf)
+
 
 @dataclass(frozen=True)
 class Penalty:
@@ -64,13 +66,9 @@ class Penalty:
     @cached_property
     def box(self) -> tuple[Array, Array]:
         """The lower and upper bounds, of the coefficients' shape. Infinite without a box."""
-        lower, upper = np.float64(-math.inf), np.float64(math.inf)
-        if isinstance(self.project, Box):
-            self.project._fit(np.empty(self.set_shape))
-            return np.broadcast_to(self.project.lower, self.shape), np.broadcast_to(
-                self.project.upper, self.shape
-            )
-        return np.broadcast_to(lower, self.shape), np.broadcast_to(upper, self.shape)
+        box = self.project if isinstance(self.project, Box) else _NO_BOUNDS
+        box._fit(np.empty(self.set_shape))
+        return np.broadcast_to(box.lower, self.shape), np.broadcast_to(box.upper, self.shape)
 
     def terms(self, k: int, features: Array) -> Array:
         """Four rows for these coefficients of output k: l1, l2, and the lower and upper bounds."""

@@ -199,6 +199,16 @@ class Problem:
         _, mean, variance = self.moments
         return variance if self.fit_intercept else variance + mean**2
 
+    @property
+    def means(self) -> Array:
+        """The features' means, as far as the intercept can take them up."""
+        return self.moments.mean if self.fit_intercept else np.zeros(self.data.columns)
+
+    @property
+    def units(self) -> Array:
+        """What to divide each feature by, for a spread of 1. It is 1 for a constant one."""
+        return np.asarray(np.sqrt(np.where(self.spread > 0, self.spread, 1)))
+
     @cached_property
     def centre(self) -> tuple[Array, Array]:
         """See `Moments.centre`. Without an intercept, no feature is centred."""
@@ -209,9 +219,10 @@ class Problem:
     @cached_property
     def leverage(self) -> Array:
         """Each row's squared norm in standard units. Rare features and outliers raise it."""
-        means = self.moments.mean if self.fit_intercept else np.zeros(self.data.columns)
         squares = self.spread + self.penalty.by_feature(self.penalty.l2) / self.typical_curvature
-        norms = self.data.by_row.row_norms(1 / np.where(squares > TINY, squares, math.inf), means)
+        norms = self.data.by_row.row_norms(
+            1 / np.where(squares > TINY, squares, math.inf), self.means
+        )
         return np.fmin(norms, _LARGEST_LEVERAGE)
 
     def share_measurements(self, other: "Problem") -> None:

@@ -39,9 +39,8 @@ class Solver:
         self.objective, self.gap, self.error = math.inf, math.nan, math.inf
         self.duals: Array | None = None  # The loss's slopes, for a warm start.
         self.done = False
-        self.advice: str | None = (
-            None  # Set by one that gave up for a reason that the user must mend.
-        )
+        # Set by one that gave up for a reason that the user must mend.
+        self.advice: str | None = None
 
     def advance(self) -> None:
         """One epoch, or one outer iteration."""
@@ -53,18 +52,22 @@ class Solver:
 
     def _judge_parts(self, objectives: list[float], bounds: list[float] | None) -> None:
         """Each of the problem's parts must be within `tol` of its own optimum."""
-        self.objective, self.objectives = sum(objectives), objectives
-        self.gaps = self.errors = [math.inf] * len(objectives)
+        self.objective, self.errors = sum(objectives), [math.inf] * len(objectives)
         if bounds is not None:
-            self.gaps = [
-                max(own - bound, 0.0) for own, bound in zip(objectives, bounds, strict=True)
-            ]
-            units = (
-                part.error_unit(own)
-                for (_, part), own in zip(self.problem.parts, objectives, strict=True)
-            )
-            self.errors = [gap / unit for gap, unit in zip(self.gaps, units, strict=True)]
-            self.gap, self.error = sum(self.gaps), max(self.errors)
+            gaps = [max(own - bound, 0.0) for own, bound in zip(objectives, bounds, strict=True)]
+            parts = zip(self.problem.parts, objectives, gaps, strict=True)
+            self.errors = [gap / part.error_unit(own) for (_, part), own, gap in parts]
+            self.gap, self.error = sum(gaps), max(self.errors)
+
+    def _check(self) -> None:
+        """Judges the model by its duality gap, and ends."""
+        problem, bounds = self.problem, None
+        objectives, slopes = part_objectives(problem, self.model)
+        if has_certificate(problem):
+            duals = feasible_duals(problem, slopes)
+            bounds = dual_objectives(problem, duals, problem.correlations(duals))
+        self._judge_parts(objectives, bounds)
+        self.done = True
 
 
 Build = Callable[[Problem, Start, float, int], Solver]  # Takes the tolerance and a seed.
@@ -86,12 +89,3 @@ class Check(Solver):
     def __init__(self, problem: Problem, start: Start, tol: float, seed: int) -> None:
         super().__init__(problem, start, tol, seed)
         self._check()
-
-    def _check(self) -> None:
-        problem, bounds = self.problem, None
-        objectives, slopes = part_objectives(problem, self.model)
-        if has_certificate(problem):
-            duals = feasible_duals(problem, slopes)
-            bounds = dual_objectives(problem, duals, problem.correlations(duals))
-        self._judge_parts(objectives, bounds)
-        self.done = True

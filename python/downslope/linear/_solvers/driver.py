@@ -1,4 +1,4 @@
-"""Runs a list of solvers on one problem, or along a path of penalties."""
+"""Runs a list of solvers on one problem."""
 
 import math
 import warnings

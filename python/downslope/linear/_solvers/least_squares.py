@@ -18,7 +18,7 @@ from downslope.linear._problem.gram import (
 )
 from downslope.linear._problem.losses import Observations
 from downslope.linear._problem.problem import Problem
-from downslope.linear._solvers.base import ROUNDING, Check, Solver, Start
+from downslope.linear._solvers.base import ROUNDING, Solver, Start
 from downslope.linear._solvers.coordinates import CoordinateDescent
 from downslope.linear._threads import in_threads, serial_blas
 
@@ -78,11 +78,8 @@ class CoordinatesOnGram(Solver):
             self.gap, self.error = inner.gap, inner.error
 
 
-class Direct(Check):
+class Direct(Solver):
     """Ridge regression by one Cholesky factorization, of the features' or the rows' products."""
-
-    def __init__(self, problem: Problem, start: Start, tol: float, seed: int) -> None:
-        Solver.__init__(self, problem, start, tol, seed)
 
     def advance(self) -> None:
         problem = self.problem

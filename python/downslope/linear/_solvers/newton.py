@@ -26,9 +26,8 @@ _LOOSEST_FORCING, _TIGHTEST_FORCING, _MOST_PRODUCTS = 0.3, 0.03, 200
 # A loose solve can miss a direction of little curvature. A verdict that rests on the decrement
 # therefore needs one of these.
 _CAREFUL_FORCING, _MOST_CAREFUL_PRODUCTS = 1e-4, 2000
-_DECREMENT_MARGIN = (
-    100  # The objective is trusted to be within this many decrements of its optimum.
-)
+# The objective is trusted to be within this many decrements of its optimum.
+_DECREMENT_MARGIN = 100
 # The gap costs a pass, so it waits for a step that gains less than this many times the tolerance.
 _NEARLY_THERE = 1e4
 _GAP_MARGIN = 10  # Or for an estimate of it within this factor, where there is one.

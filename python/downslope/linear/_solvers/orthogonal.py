@@ -55,8 +55,7 @@ class NewtonThenOnBasis(Solver):
 
     def _change_basis(self) -> None:
         problem, (w, b) = self.problem, self.problem.data.unpack(self.model)
-        self._means = problem.moments.mean * problem.fit_intercept
-        units = np.sqrt(np.where(problem.spread > 0, problem.spread, 1))
+        self._means, units = problem.means, problem.units
         features = (problem.data.dense_columns(slice(None)) - self._means) / units
         features[problem.weights == 0] = 0
         _, values, directions = linalg.svd(

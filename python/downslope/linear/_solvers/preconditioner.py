@@ -126,8 +126,7 @@ class _Block:
             weights, problem.leverage if is_sampled else weights, count, offset
         )
         dtype: Any = np.float32 if is_sampled and columns > _SINGLE_PRECISION_FROM else np.float64
-        self._units = np.sqrt(np.where(problem.spread > 0, problem.spread, 1))
-        self.mean = problem.moments.mean if problem.fit_intercept else np.zeros(columns)
+        self._units, self.mean = problem.units, problem.means
         squares, sums = cross_products(
             problem.data,
             rows,
@@ -257,10 +256,10 @@ class Preconditioner:
         self, curvatures: Callable[[slice], Array], damping: float, free: Array | None
     ) -> None:
         """`curvatures` gives those of each row for some outputs. `free` marks coefficients."""
-        problem, self._damping, self._free = self._problem, damping, free
+        problem, self._damping = self._problem, damping
         if self.kind is Kind.DIAGONAL:
             self._weights = problem.mean(curvatures(slice(None)))
-            self._means = problem.moments.mean[None] * problem.fit_intercept
+            self._means = problem.means[None]
             share = _SPARSE_DIAGONAL_SHARE if problem.data.is_sparse and problem.penalty.l2 else 1
             diagonal = np.empty(problem.penalty.shape, order=problem.data.order)
             np.multiply.outer(share * self._weights + damping, problem.spread, out=diagonal)
