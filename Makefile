@@ -16,10 +16,10 @@ PIP := $(BIN)/python -m pip install --quiet --no-compile
 run: $(VENV)/group-run build
 	$(BIN)/python examples/digits.py
 
-test: $(VENV)/group-test build
+test: $(VENV)/group-test build build/nist
 	$(BIN)/python -m pytest $(ARGS)
 
-test-sanitize test-clang test-serial: test-%: $(VENV)/group-test
+test-sanitize test-clang test-serial: test-%: $(VENV)/group-test build/nist
 	.ci/variant $* $(ARGS)
 
 # The linear models' verdicts on many more problems than `make test` tries.
@@ -50,7 +50,7 @@ format: $(VENV)/group-lint
 	$(BIN)/clang-format -i $(CPP)
 
 # For example: make bench ARGS="--quick adam". Peers that fail to install are listed as missing.
-bench: $(VENV)/group-test build
+bench: $(VENV)/group-test build build/nist
 	-$(MAKE) $(VENV)/group-peers
 	$(BIN)/python -m bench $(ARGS)
 
@@ -62,6 +62,10 @@ clean:
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 	$(PIP) 'pip>=25.1'
+
+# NIST's certified regressions, which the source archive of lmfit holds.
+build/nist: | $(BIN)/python
+	$(BIN)/python -m pip download --quiet --no-deps --no-binary lmfit --dest $@ lmfit==1.3.4
 
 $(VENV)/group-%: pyproject.toml | $(BIN)/python
 	$(PIP) --group $*

@@ -129,7 +129,7 @@ def test_a_trial_outside_the_domain_backs_off(search):
         ({"hessp": lambda x, v: v[:1]}, ValueError, "hessp has shape"),
         ({"x0": []}, ValueError, "empty"),
         ({"x0": [np.nan, 1]}, ValueError, "NaN"),
-        ({"method": "BFGS"}, ValueError, "method must be one of"),
+        ({"method": "BFG"}, ValueError, "method must be one of"),
         ({"method": "lbfgs", "project": ds.sets.Simplex()}, ValueError, "use method='nesterov'"),
         ({"method": "cg", "l1": 1}, ValueError, "use method='lbfgs'"),
         ({"method": "adam", "line_search": "wolfe"}, ValueError, "takes no line search"),
@@ -137,13 +137,15 @@ def test_a_trial_outside_the_domain_backs_off(search):
         ({"method": "subgradient", "constraints": ds.Equality(sum)}, ValueError, "method='auto'"),
         ({"method": "anneal", "stop": stop.GradientNorm(1)}, ValueError, "first local minimum"),
         ({"method": "adam", "options": {"betas": (1, 1)}}, ValueError, "betas"),
-        ({"options": {"maxiter": 3}}, ValueError, "max_iter="),
+        ({"method": "sqp", "l1": 1}, ValueError, "'sqp' takes no"),
+        ({"bounds": [(0, 1)], "project": ds.sets.Box(0, 1)}, ValueError, "not both"),
+        ({"max_evaluations": 0}, ValueError, "max_evaluations"),
         ({"lr": 0}, ValueError, "lr must be above 0"),
         ({"l1": -1}, ValueError, "l1"),
         ({"stop": 1e-6}, TypeError, "stop must be a rule"),
         ({"max_iter": -1}, ValueError, "max_iter"),
         ({"project": (0, 1)}, TypeError, "project must be a set"),
-        ({"constraints": {"type": "eq"}}, TypeError, "scipy_method"),
+        ({"constraints": np.sum}, TypeError, "each constraint must be"),
         ({"constraints": ds.Inequality(lambda x: x[0] > 1)}, TypeError, "truth value"),
         ({"constraints": ds.Equality(sum, lambda x: [1])}, ValueError, "Jacobian of constraint 0"),
     ],
@@ -179,11 +181,15 @@ def test_the_callers_exception_passes_through(error, method):
         ({}, 12),
         ({"method": "adam"}, 12),
         ({"method": "anneal"}, 150),
-        ({"constraints": ds.Equality(sum)}, 12),
+        ({"method": "anneal"}, 12),
+        ({"constraints": ds.Equality(sum)}, 5),
+        ({"constraints": ds.Equality(sum), "method": "lbfgs"}, 12),
     ],
 )
-def test_ctrl_c_returns_the_last_iterate(keywords, call):
+def test_ctrl_c_returns_the_best_point(keywords, call):
     result = ds.minimize(failing_at(call, KeyboardInterrupt), [-1, 1], jac=True, **keywords)
     assert (result.success, result.status) == (False, Status.INTERRUPTED)
-    assert result.fun == rosen(result.x) == result.history["fun"][-1]
-    assert result.nit > 0
+    assert result.fun == rosen(result.x) <= rosen([-1, 1])
+    if "constraints" not in keywords:
+        assert result.fun < rosen([-1, 1])
+        assert all(result.fun <= value for value in result.history.get("fun", ()))

@@ -173,7 +173,7 @@ def test_minimize(seed):
                 fun,
                 hostile(rng, shape),
                 jac=True,
-                method=pick(rng, [*LOCAL_METHODS, "auto", "auto"]),
+                method=pick(rng, [*LOCAL_METHODS, "auto", "auto", "sqp"]),
                 project=some_set(rng, shape) if rng.random() < 0.3 else None,
                 l1=pick(rng, [0, 0, 0, 0.1]),
                 line_search=pick(rng, [None] * 8 + ["armijo", "goldstein", "wolfe", "exact"]),

@@ -10,7 +10,7 @@ from scipy.sparse.linalg import aslinearoperator
 from sklearn.linear_model import Lasso
 
 import downslope as ds
-from bench.problems import UNCONSTRAINED
+from classical_problems import UNCONSTRAINED
 from downslope import _core
 from set_references import SETS, every_set, solve_with_scipy
 from support import LOCAL_METHODS, run_python
@@ -308,18 +308,18 @@ def test_sets_by_row_and_of_ones_own():
 
 
 @pytest.mark.parametrize("n", [1, 7, 64, 20_003])
-@pytest.mark.parametrize("masked", [False, True])
-def test_the_lbfgs_kernel_applies_the_bfgs_formula(n, masked, dtype, isa, rng):
+@pytest.mark.parametrize(("masked", "scaled"), [(False, False), (True, False), (True, True)])
+def test_the_lbfgs_kernel_applies_the_bfgs_formula(n, masked, scaled, dtype, isa, rng):
     steps, g = rng.standard_normal((4, n), dtype), rng.standard_normal(n)
     stored = steps, (steps * rng.uniform(0.5, 2, n)).astype(dtype)
     steps, changes = 3 * np.float64(stored[0]), 5 * np.float64(stored[1])
     free = np.float64((rng.random(n) < 0.7) | (np.arange(n) == 0)) if masked else None
-    keep = free if masked else 1
+    keep, diagonal = free if masked else 1, rng.uniform(0.5, 2, n) if scaled else np.ones(n)
 
     def inverse(k, v):
         s, y = keep * steps[k], keep * changes[k]
         if k < 0:
-            return v * (s @ y) / (y @ y)
+            return diagonal * v * (s @ y) / (y @ (diagonal * y))
         inner = inverse(k - 1, v - y * (s @ v) / (s @ y))
         return inner + s * (s @ v - y @ inner) / (s @ y)
 
@@ -329,6 +329,6 @@ def test_the_lbfgs_kernel_applies_the_bfgs_formula(n, masked, dtype, isa, rng):
     results = []
     for threads in (1, 3):
         ds.set_num_threads(threads)
-        results.append(_core.lbfgs(pairs, g, free))
+        results.append(_core.lbfgs(pairs, g, free, diagonal if scaled else None))
     assert_array_equal(*results)
     assert_allclose(results[0], -inverse(3, keep * g), atol=1e-12)

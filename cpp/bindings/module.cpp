@@ -52,6 +52,7 @@ PYBIND11_MODULE(_core, module) {
   bind_shortcut(module);
   bind_losses(module);
   bind_vectors(module);
+  bind_quadratic(module);
   bind_watch(module);
   bind_matrix(module);
   bind_linear(module);

@@ -11,6 +11,7 @@ void bind_shortcut(pybind11::module_& module);
 void bind_codecs(pybind11::module_& module);
 void bind_losses(pybind11::module_& module);
 void bind_vectors(pybind11::module_& module);
+void bind_quadratic(pybind11::module_& module);
 void bind_watch(pybind11::module_& module);
 void bind_matrix(pybind11::module_& module);
 void bind_linear(pybind11::module_& module);

@@ -57,15 +57,17 @@ std::pair<double, double> secant(const Remembered& empty, const py::array& x, py
   return {pair.sy, pair.yy};
 }
 
-py::object lbfgs(const std::vector<Remembered>& memory, const py::array& g, py::handle free) {
+py::object lbfgs(const std::vector<Remembered>& memory, const py::array& g, py::handle free,
+                 py::handle diagonal) {
   const Vectors v(g);
   const bool is_double = memory.empty() || holds_doubles(memory[0]);
   std::vector<Secant> pairs;
   for (const Remembered& pair : memory) pairs.push_back(checked(pair, is_double, v.n));
   std::vector<double> scratch(pairs.size());
   Vector result(v.n);
-  const bool usable = v.call(&K::lbfgs, v.n, is_double, pairs.data(), pairs.size(), v.in(g),
-                             v.optional(free), scratch.data(), result.mutable_data());
+  const bool usable =
+      v.call(&K::lbfgs, v.n, is_double, pairs.data(), pairs.size(), v.in(g), v.optional(free),
+             v.optional(diagonal), scratch.data(), result.mutable_data());
   return usable ? py::object(result) : py::none();
 }
 
@@ -79,9 +81,12 @@ class BoundFace {
   }
 
   Vector slope() const { return slope_; }
-  Vector free(double reach) const { return v_.make(&K::mark_free, face(), v_.in(x_), reach); }
-  void bend(double reach, py::handle direction) const {
-    v_.call(&K::bend, face(), v_.in(x_), reach, v_.out(direction));
+  Vector free(double length, py::handle scaled_slope) const {
+    return v_.make(&K::mark_free, face(), v_.in(x_), length, v_.in(scaled_slope));
+  }
+  void restrict_direction(double length, py::handle scaled_slope, py::handle direction) const {
+    v_.call(&K::restrict_direction, face(), v_.in(x_), length, v_.in(scaled_slope),
+            v_.out(direction));
   }
   Vector advance(double t, py::handle direction) const {
     return v_.make(&K::advance, face(), v_.in(x_), t, v_.in(direction));
@@ -123,11 +128,11 @@ void bind_vectors(py::module_& module) {
   });
   module.def(
       "peak",
-      [](const py::array& g, py::handle x) {
+      [](const py::array& g, py::handle x, py::handle scales) {
         const Vectors v(g);
-        return v.call(&K::peak, v.n, v.in(g), v.optional(x));
+        return v.call(&K::peak, v.n, v.in(g), v.optional(x), v.optional(scales));
       },
-      "g"_a, "x"_a = py::none());
+      "g"_a, "x"_a = py::none(), "scales"_a = py::none());
   module.def("combine", [](double a, const py::array& x, double b, py::handle y) {
     const Vectors v(x);
     return v.make(&K::combine, v.n, a, v.in(x), b, v.in(y));
@@ -143,7 +148,7 @@ void bind_vectors(py::module_& module) {
       .def(py::init<const py::array&, py::handle, py::handle, py::handle, double, py::object>())
       .def_property_readonly("slope", &BoundFace::slope)
       .def("free", &BoundFace::free)
-      .def("bend", &BoundFace::bend)
+      .def("restrict_direction", &BoundFace::restrict_direction)
       .def("advance", &BoundFace::advance)
       .def("path_slope", &BoundFace::path_slope);
 }

@@ -53,15 +53,19 @@ struct Peak {
   Peak operator+(Peak other) const { return {max(value, other.value)}; }
 };
 
-double peak(size_t n, In g, In x) {
+double peak(size_t n, In g, In x, In scales) {
   const auto part = [=](size_t begin, size_t end) -> Peak {
     if (!x) {
       return {largest<double>(end - begin,
                               [=](size_t i) DOWNSLOPE_LAMBDA { return abs(g[begin + i]); })};
     }
-    return {largest<double>(end - begin, [=](size_t i) DOWNSLOPE_LAMBDA {
-      return abs(g[begin + i]) * max(abs(x[begin + i]), 1.0);
-    })};
+    const auto weighted = [=](auto scale) -> Peak {
+      return {largest<double>(end - begin, [=](size_t i) DOWNSLOPE_LAMBDA {
+        return abs(g[begin + i]) * max(abs(x[begin + i]), scale(begin + i));
+      })};
+    };
+    if (scales) return weighted([=](size_t i) DOWNSLOPE_LAMBDA { return scales[i]; });
+    return weighted([](size_t) DOWNSLOPE_LAMBDA { return 1.0; });
   };
   return max(parallel_total(n, vector_workers(n), part).value, 0.0);
 }
@@ -111,8 +115,8 @@ struct Scaled {
 // The two-loop recursion (Nocedal, 1980). Each update of q shares its pass with the dot product
 // that the next pair needs. `keep(i)` is 1 for the entries that take part, and otherwise 0.
 template <class T, class Keep>
-void two_loops(size_t n, const Secant* pairs, size_t count, In g, Keep keep, double* alpha,
-               double* q) {
+void two_loops(size_t n, const Secant* pairs, size_t count, In g, Keep keep, In diagonal,
+               double* alpha, double* q) {
   const auto s = [=](size_t k) { return Scaled<T>{static_cast<T*>(pairs[k].s), pairs[k].s_unit}; };
   const auto y = [=](size_t k) { return Scaled<T>{static_cast<T*>(pairs[k].y), pairs[k].y_unit}; };
   const auto update = [=](double scale, In from, double weight, Scaled<T> v, Scaled<T> next) {
@@ -124,10 +128,23 @@ void two_loops(size_t n, const Secant* pairs, size_t count, In g, Keep keep, dou
   };
   const size_t newest = count - 1;
   double product = update(-1, g, 0, s(newest), s(newest));
+  // The initial matrix is scaled so that it fits the newest pair: yᵀH·y = sᵀy.
+  double curvature = pairs[newest].yy;
+  if (diagonal) {
+    const Scaled<T> last = y(newest);
+    curvature = last.unit * last.unit * total(n, [=](size_t i) DOWNSLOPE_LAMBDA {
+                  return keep(i) * diagonal[i] * last.values[i] * last.values[i];
+                });
+  }
   for (size_t k = count; k-- > 0;) {
     alpha[k] = product / pairs[k].sy;
     product = k > 0 ? update(1, q, -alpha[k], y(k), s(k - 1))
-                    : update(pairs[newest].sy / pairs[newest].yy, q, -alpha[k], y(k), y(k));
+                    : update(pairs[newest].sy / curvature, q, -alpha[k], y(k), y(k));
+  }
+  if (diagonal) {
+    product = y(0).unit * total(n, [=, first = y(0).values](size_t i) DOWNSLOPE_LAMBDA {
+                return (q[i] *= diagonal[i]) * first[i];
+              });
   }
   for (size_t k = 0; k < count; ++k) {
     product = update(1, q, alpha[k] - product / pairs[k].sy, s(k), k < newest ? y(k + 1) : s(k));
@@ -135,7 +152,8 @@ void two_loops(size_t n, const Secant* pairs, size_t count, In g, Keep keep, dou
 }
 
 template <class T>
-bool lbfgs_as(size_t n, Secant* pairs, size_t count, In g, In free, double* scratch, double* out) {
+bool lbfgs_as(size_t n, Secant* pairs, size_t count, In g, In free, In diagonal, double* scratch,
+              double* out) {
   size_t usable = 0;
   for (size_t k = 0; k < count; ++k) {
     Secant pair = pairs[k];
@@ -149,16 +167,19 @@ bool lbfgs_as(size_t n, Secant* pairs, size_t count, In g, In free, double* scra
   if (usable == 0) return false;
   if (free) {
     two_loops<T>(
-        n, pairs, usable, g, [=](size_t i) DOWNSLOPE_LAMBDA { return free[i]; }, scratch, out);
+        n, pairs, usable, g, [=](size_t i) DOWNSLOPE_LAMBDA { return free[i]; }, diagonal, scratch,
+        out);
   } else {
-    two_loops<T>(n, pairs, usable, g, [](size_t) DOWNSLOPE_LAMBDA { return 1.0; }, scratch, out);
+    two_loops<T>(
+        n, pairs, usable, g, [](size_t) DOWNSLOPE_LAMBDA { return 1.0; }, diagonal, scratch, out);
   }
   return true;
 }
 
-bool lbfgs(size_t n, bool is_double, Secant* pairs, size_t count, In g, In free, double* scratch,
-           double* out) {
-  return (is_double ? lbfgs_as<double> : lbfgs_as<float>)(n, pairs, count, g, free, scratch, out);
+bool lbfgs(size_t n, bool is_double, Secant* pairs, size_t count, In g, In free, In diagonal,
+           double* scratch, double* out) {
+  return (is_double ? lbfgs_as<double> : lbfgs_as<float>)(n, pairs, count, g, free, diagonal,
+                                                          scratch, out);
 }
 
 DOWNSLOPE_INLINE double l1_of(const Face& face, size_t i) {
@@ -182,17 +203,17 @@ DOWNSLOPE_INLINE bool inside(const Face& face, size_t i, double value) {
   return (face.floor[i] < value) & (value < face.ceiling[i]);
 }
 
-void mark_free(const Face& face, In x, double reach, double* free) {
+void mark_free(const Face& face, In x, double length, In scaled_slope, double* free) {
   fill(face.n, free, [=](size_t i) DOWNSLOPE_LAMBDA {
-    return inside(face, i, x[i] - reach * face.slope[i]) ? 1.0 : 0.0;
+    return inside(face, i, x[i] - length * scaled_slope[i]) ? 1.0 : 0.0;
   });
 }
 
-void bend(const Face& face, In x, double reach, double* direction) {
+void restrict_direction(const Face& face, In x, double length, In scaled_slope, double* direction) {
   constexpr double kOvershoot = 1 + 0x1p-40;  // So that a full step ends on the edge exactly.
   fill(face.n, direction, [=](size_t i) DOWNSLOPE_LAMBDA {
     const double low = face.floor[i], high = face.ceiling[i], at = x[i], d = direction[i];
-    const double target = at - reach * face.slope[i];
+    const double target = at - length * scaled_slope[i];
     const double along = at <= low ? max(d, 0.0) : (at >= high ? min(d, 0.0) : d);
     return inside(face, i, target) ? along : kOvershoot * (clamp(target, low, high) - at);
   });
@@ -214,8 +235,18 @@ double path_slope(const Face& face, In x, In gradient, In direction) {
 
 }  // namespace
 
-constinit const VectorKernels vector_kernels_table{
-    dot,   distance,    l1_norm,   peak, combine, multiply,  secant,
-    lbfgs, choose_face, mark_free, bend, advance, path_slope};
+constinit const VectorKernels vector_kernels_table{dot,
+                                                   distance,
+                                                   l1_norm,
+                                                   peak,
+                                                   combine,
+                                                   multiply,
+                                                   secant,
+                                                   lbfgs,
+                                                   choose_face,
+                                                   mark_free,
+                                                   restrict_direction,
+                                                   advance,
+                                                   path_slope};
 
 }  // namespace downslope::DOWNSLOPE_ISA

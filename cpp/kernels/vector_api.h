@@ -31,22 +31,24 @@ struct VectorKernels {
   double (*dot)(Size n, In x, In y);
   double (*distance)(Size n, In x, In y);  // ‖x - y‖₂, or ‖x‖₂ if y is null.
   double (*l1_norm)(Size n, In x);
-  double (*peak)(Size n, In g, In x);  // The largest |gᵢ|·max(|xᵢ|, 1), or |gᵢ| if x is null.
+  // The largest |gᵢ|·max(|xᵢ|, scaleᵢ), or |gᵢ| if x is null. Null scales are all 1.
+  double (*peak)(Size n, In g, In x, In scales);
   void (*combine)(Size n, double a, In x, double b, In y, double* out);
   void (*multiply)(Size n, In x, In y, double* out);
 
   // Completes a pair from its arrays and units: s = x - old_x, and y = g - old_g.
   Secant (*secant)(Size n, bool is_double, Secant pair, In x, In old_x, In g, In old_g);
   // out = -H·g over the entries where `free` is 1 (all, if it is null), with the oldest pair first.
-  // `pairs` is overwritten, and `scratch` holds `count` numbers. False if no pair was usable.
-  bool (*lbfgs)(Size n, bool is_double, Secant* pairs, Size count, In g, In free, double* scratch,
-                double* out);
+  // The initial matrix is a multiple of `diagonal`, or of the identity if that is null. `pairs` is
+  // overwritten, and `scratch` holds `count` numbers. False if no pair was usable.
+  bool (*lbfgs)(Size n, bool is_double, Secant* pairs, Size count, In g, In free, In diagonal,
+                double* scratch, double* out);
 
   void (*choose_face)(const Face&, In x, In gradient, In lower, In upper);
-  // An entry is free unless a gradient step of length `reach` takes it to the face's edge.
-  void (*mark_free)(const Face&, In x, double reach, double* free);
+  // An entry is free unless the gradient step x - length·scaled_slope takes it to the face's edge.
+  void (*mark_free)(const Face&, In x, double length, In scaled_slope, double* free);
   // Sends the other entries to that edge, and stops free ones from leaving the face at once.
-  void (*bend)(const Face&, In x, double reach, double* direction);
+  void (*restrict_direction)(const Face&, In x, double length, In scaled_slope, double* direction);
   void (*advance)(const Face&, In x, double t, In direction, double* out);
   double (*path_slope)(const Face&, In x, In gradient, In direction);  // At a point of `advance`.
 };

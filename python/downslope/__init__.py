@@ -36,9 +36,11 @@ from downslope.solve import (
     History,
     Inequality,
     Iterate,
+    LeastSquaresResult,
     Monitor,
     Result,
     Status,
+    least_squares,
     minimize,
     scipy_method,
     train,
@@ -63,6 +65,7 @@ __all__ = [
     "History",
     "Inequality",
     "Iterate",
+    "LeastSquaresResult",
     "Lion",
     "Monitor",
     "Muon",
@@ -80,6 +83,7 @@ __all__ = [
     "diagnostics",
     "get_num_threads",
     "init",
+    "least_squares",
     "line_search",
     "losses",
     "minimize",
@@ -94,6 +98,7 @@ __all__ = [
 
 _publish(__name__, (KKT, Equality, History, Inequality, Iterate, Monitor, Result, Status))
 _publish(__name__, (get_num_threads, minimize, scipy_method, set_num_threads, show_config, train))
+_publish(__name__, (LeastSquaresResult, least_squares))
 _legacy.install()
 
 

@@ -5,27 +5,22 @@ others here are what this package offers to the rest of the library, and may cha
 """
 
 from downslope.solve._constraints import Equality, Inequality
-from downslope.solve._differences import Differences
-from downslope.solve._directions import Direction, conjugate_gradients
-from downslope.solve._domain import Domain
-from downslope.solve._history import History
-from downslope.solve._line_search import Armijo, Exact, Goldstein, Step, Wolfe
-from downslope.solve._methods import Descent
+from downslope.solve._least_squares import LeastSquaresResult, least_squares
+from downslope.solve._methods.conjugate_gradients import conjugate_gradients
+from downslope.solve._methods.descent import Descent
+from downslope.solve._methods.directions import Direction
+from downslope.solve._methods.line_search import Armijo, Exact, Goldstein, Step, Wolfe
 from downslope.solve._minimize import minimize
-from downslope.solve._monitor import Monitor, leaves
-from downslope.solve._objective import (
-    Function,
-    Objective,
-    Point,
-    Problem,
-    Product,
-    flat_like,
-    flat_start,
-    matrix_product,
-)
-from downslope.solve._result import KKT, Result, Status, Verdict
+from downslope.solve._problem.arrays import Function, Product, flat_like, flat_start, matrix_product
+from downslope.solve._problem.differences import Differences
+from downslope.solve._problem.domain import Domain
+from downslope.solve._problem.objective import Objective
+from downslope.solve._problem.point import Point, Problem
 from downslope.solve._scipy import scipy_method
-from downslope.solve._stop import (
+from downslope.solve._tracking.history import History
+from downslope.solve._tracking.monitor import Monitor, leaves
+from downslope.solve._tracking.result import KKT, Result, Status, Verdict
+from downslope.solve._tracking.stop import (
     EarlyStopping,
     GradientNorm,
     ObjectiveChange,
@@ -34,8 +29,8 @@ from downslope.solve._stop import (
     TargetValue,
     TimeLimit,
 )
+from downslope.solve._tracking.watch import Iterate, progress_bar
 from downslope.solve._train import BatchFunction, loss_and_gradients, train
-from downslope.solve._watch import Iterate, progress_bar
 
 __all__ = [
     "KKT",
@@ -54,6 +49,7 @@ __all__ = [
     "History",
     "Inequality",
     "Iterate",
+    "LeastSquaresResult",
     "Monitor",
     "Objective",
     "ObjectiveChange",
@@ -72,6 +68,7 @@ __all__ = [
     "conjugate_gradients",
     "flat_like",
     "flat_start",
+    "least_squares",
     "leaves",
     "loss_and_gradients",
     "matrix_product",

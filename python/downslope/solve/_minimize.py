@@ -1,161 +1,86 @@
-"""`minimize`: checks its arguments, runs the method and builds the result."""
+"""`minimize`."""
 
-import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 from numpy.typing import ArrayLike
 
-from downslope import _core
-from downslope._engine.checks import Array, choice, integer, number
 from downslope._engine.sets import ConvexSet
 from downslope._engine.settings import LearningRate
-from downslope.solve import _anneal, _choice
-from downslope.solve._constraints import _Constraint, check_constraints
-from downslope.solve._domain import Domain
-from downslope.solve._lagrangian import Lagrangian, LagrangianPoint, solve_constrained
-from downslope.solve._line_search import _Search
-from downslope.solve._loop import Run, solve_unconstrained
-from downslope.solve._monitor import Monitor, Stop
-from downslope.solve._objective import Function, Objective, Point, flat_start
-from downslope.solve._result import INTERRUPTED, Result, Verdict
-from downslope.solve._stop import TimeLimit, _Tolerance
-from downslope.solve._watch import Callback, check_callback, progress_bar
-
-_MAX_ITER, _HOPS = 20_000, 100
+from downslope.solve._dialect import run_request
+from downslope.solve._methods.line_search import _Search
+from downslope.solve._problem.arrays import Function
+from downslope.solve._request import Request
+from downslope.solve._tracking.monitor import Stop
+from downslope.solve._tracking.result import Result
 
 
 def minimize(
     fun: Function,
     x0: ArrayLike,
     args: object = (),
-    method: str = "auto",
+    method: str | Function | None = "auto",
     jac: Function | bool | str | None = None,
-    hess: Function | None = None,
+    hess: Any = None,
     hessp: Function | None = None,
+    bounds: Any = None,
+    constraints: Any = (),
+    tol: float | None = None,
+    callback: Function | None = None,
+    options: Mapping[str, Any] | None = None,
     *,
     lr: LearningRate | None = None,
     line_search: str | _Search | None = None,
     project: ConvexSet | None = None,
     l1: float = 0.0,
-    constraints: _Constraint | Sequence[_Constraint] = (),
     stop: Stop = None,
     max_iter: int | None = None,
-    options: Mapping[str, Any] | None = None,
-    callback: Callback | None = None,
+    max_evaluations: int | None = None,
+    x_scale: ArrayLike | None = None,
     progress: bool = False,
 ) -> Result:
-    """Minimize fun(x, *args) + l1·‖x‖₁ over the set `project`, subject to `constraints`.
+    """Minimize fun(x, *args) + l1·‖x‖₁ within bounds or a set, subject to constraints.
 
-    fun, jac, hess, hessp: As in SciPy. `jac=True` means that fun returns (value, gradient), and
-        None means finite differences. x is float64, in the shape of x0, which is not changed.
-    method: "auto", "lbfgs", "newton", "cg", "gd", "subgradient", "momentum", "nesterov",
-        "adagrad", "rmsprop", "adam" or "anneal".
-    lr: The rate or schedule of a method that takes fixed steps, or else the first length that the
-        line search tries. Left out, it is chosen for you.
-    line_search: "armijo", "goldstein", "wolfe", "exact", or an object from `ds.line_search`.
-    constraints: Any number of `ds.Inequality` and `ds.Equality`.
-    stop: Rules from `ds.stop`. A tolerance or a target replaces the default test of convergence.
-    max_iter: 20,000 by default; for "anneal", 100 hops.
-    options: The method's own settings, which docs/minimize.md lists.
-    callback: Called after each iteration with an object that has `x`, `fun`, `nit`, `nfev` and
-        `grad_norm`. It ends the run by returning True or raising StopIteration.
+    It runs programs written for `scipy.optimize.minimize`. A run that fails, or that Ctrl-C ends,
+    returns too, so check `success` and read `message`.
 
-    A run that fails, or that Ctrl-C ends, returns too: check `success`, and read `message`.
+    Args:
+        fun: The objective. It gets its own float64 copy of x, in the shape of x0.
+        x0: The start, which is not changed.
+        args: Further arguments for fun, jac, hess and hessp.
+        method: "auto", "lbfgs", "newton", "cg", "sqp", "gd", "subgradient", "momentum",
+            "nesterov", "adagrad", "rmsprop", "adam", "anneal", or any of SciPy's names.
+        jac: The gradient as a function, or True if fun returns (value, gradient). Otherwise it
+            comes from differences: None or "2-point" for forward and then central ones, "3-point"
+            for central ones, or "cs" for complex steps.
+        hess: A function that returns the Hessian: dense, sparse or a LinearOperator.
+        hessp: A function of x and v that returns the Hessian times v.
+        bounds: A `scipy.optimize.Bounds`, or a (lower, upper) pair for each variable, where None
+            is no bound. No function is called outside them.
+        constraints: Any number of `Inequality`, `Equality`, or SciPy's three forms.
+        tol: A bound on the gradient's norm, which replaces the default test of convergence.
+        callback: Called after each iteration with x, which also has the fields of an `Iterate`.
+            It ends the run by returning True or raising StopIteration. SciPy's other signatures
+            work too.
+        options: The method's own settings, or SciPy's. An unknown one gets a warning.
+        lr: The rate or schedule of a method that takes fixed steps, or else the first length that
+            the line search tries. Left out, it is chosen for you.
+        line_search: "armijo", "goldstein", "wolfe", "exact", or an object from `ds.line_search`.
+        project: A set from `ds.sets`, or your own, that holds every iterate.
+        l1: The weight of an L1 penalty, which gives exact zeros.
+        stop: Rules from `ds.stop`. A tolerance or a target replaces the default test.
+        max_iter: The most iterations: 20,000 by default, and 100 hops for "anneal".
+        max_evaluations: The most calls of fun, those for differences included.
+        x_scale: The typical size of each variable, or one for all. By default it is estimated.
+        progress: Whether to show a progress bar.
+
+    Examples:
+        >>> result = ds.minimize(lambda x: np.sum((x - 2) ** 2), [0, 0], bounds=[(0, 1), (0, None)])
+        >>> result.success, result.x.round(6)
+        (True, array([1., 2.]))
+
+    References:
+        Nocedal and Wright, Numerical Optimization, second edition, 2006.
     """
-    x, shape = flat_start("x0", x0)
-    domain = Domain(shape, project, l1)
-    objective = Objective(domain, fun, args, jac, hess, hessp)
-    objective.unit = min(_core.peak(x) or 1, 1)
-    if not isinstance(options, Mapping | None):
-        raise TypeError(f"options must be a dict, not {options!r}")
-    options, monitor = dict(options or {}), Monitor(stop)
-
-    annealing = choice("method", method, _choice.METHODS) == "anneal"
-    hopping = {name: options.pop(name) for name in _anneal.OPTIONS & options.keys() if annealing}
-    if annealing:
-        method = choice("local", hopping.get("local", "auto"), _choice.METHODS[:-1])
-        if monitor._has(_Tolerance):
-            raise ValueError(
-                "a tolerance would end method 'anneal' at its first local minimum; "
-                "use max_iter, TargetValue or TimeLimit"
-            )
-    solve = _local_solver(objective, method, hess or hessp, lr, line_search, constraints, options)
-
-    if max_iter is None:
-        max_iter, total = (_HOPS, _HOPS) if annealing else (_MAX_ITER, None)
-    else:
-        max_iter = total = integer("max_iter", max_iter)
-    run = Run(objective, monitor, max_iter, check_callback(callback))
-
-    def solve_afresh(start: Array) -> tuple[Point, Verdict]:
-        limits = [rule.s for rule in monitor._rules if isinstance(rule, TimeLimit)]
-        left = max(min(limits, default=math.inf) - monitor._elapsed(), 0)
-        return solve(start, Run(objective, Monitor(TimeLimit(left)), _MAX_ITER))
-
-    # A trial point may well lie where the objective overflows, and the methods expect that.
-    with progress_bar(progress, total, "it") as run.advance_bar, np.errstate(all="ignore"):
-        x = domain.nearest(x)
-        try:
-            point, verdict = (
-                _anneal.anneal(x, solve_afresh, run, hopping) if annealing else solve(x, run)
-            )
-        except KeyboardInterrupt:
-            if run.point is None:
-                raise
-            point, verdict = run.point, INTERRUPTED
-        if monitor._best_x is not None:
-            point = point.problem.at(monitor._best_x[0].ravel())
-        return _result(point, verdict, run)
-
-
-def _local_solver(
-    objective: Objective,
-    method: str,
-    hessian: object,
-    lr: LearningRate | None,
-    line_search: str | _Search | None,
-    given_constraints: object,
-    options: dict[str, Any],
-) -> Callable[[Array, Run], tuple[Point, Verdict]]:
-    constraints = check_constraints(given_constraints)
-    if method == "auto":
-        fixed_rate = lr if line_search is None else None
-        method = _choice.automatic(objective.domain, bool(hessian and not constraints), fixed_rate)
-    tol = options.pop("feasibility_tol", 1e-8) if constraints else 1
-    tol = number("feasibility_tol", tol, above=0)
-    if constraints and method == "subgradient":
-        raise ValueError(
-            "multipliers need a method that converges on a smooth problem; use method='auto', "
-            "or give the constraints as project="
-        )
-    new_method = _choice.choose(method, objective.domain, lr, line_search, options)
-
-    def solve(x: Array, run: Run) -> tuple[Point, Verdict]:
-        if not constraints:
-            return solve_unconstrained(objective.at(x), new_method(), run)
-        return solve_constrained(Lagrangian(objective, constraints, x), x, new_method, run, tol)
-
-    return solve
-
-
-def _result(point: Point, verdict: Verdict, run: Run) -> Result:
-    objective = run.objective
-    own = point.own if isinstance(point, LagrangianPoint) else point
-    gradient = own.gradient if math.isfinite(own.value) else np.full(own.x.size, math.nan)
-    result = Result(
-        x=objective.shaped(own.x),
-        fun=own.value,
-        jac=objective.shaped(gradient),
-        nit=run.nit,
-        nfev=objective.nfev,
-        njev=objective.njev,
-        success=verdict.success,
-        status=verdict.status,
-        message=verdict.message,
-        history=run.monitor.history,
-    )
-    if isinstance(point, LagrangianPoint) and isinstance(point.problem, Lagrangian):
-        point.problem.describe(point, result)
+    result: Result = run_request(Request(**locals()))
     return result

@@ -10,14 +10,22 @@ import numpy as np
 from downslope._engine.checks import Array, integer, scalar
 from downslope._engine.settings import Settings
 from downslope.optimizers import Optimizer, Rows
-from downslope.solve._monitor import Monitor, Stop, leaves, total_norm
-from downslope.solve._result import INTERRUPTED, Result, Status, Verdict
-from downslope.solve._stop import GradientNorm, ParameterChange, TimeLimit
-from downslope.solve._watch import Callback, Iterate, call_back, check_callback, progress_bar
+from downslope.solve._tracking.monitor import Monitor, Stop, leaves, total_norm
+from downslope.solve._tracking.result import INTERRUPTED, Result, Status, Verdict
+from downslope.solve._tracking.stop import GradientNorm, ParameterChange, TimeLimit
+from downslope.solve._tracking.watch import (
+    Callback,
+    Iterate,
+    call_back,
+    check_callback,
+    progress_bar,
+)
 
 _T = TypeVar("_T")
 BatchFunction = Callable[[Array], tuple[float, Any]]
 
+# Minibatch noise does not raise the mean loss by this multiple of the first one.
+_DIVERGED_RISE = 100
 _DIVERGED = Verdict(
     Status.DIVERGED, "Training diverged. Lower the learning rate, or give the optimizer clip_norm."
 )
@@ -205,7 +213,7 @@ def train(
     if verdict is None or verdict.success:
         rise = (loss - loop.first_loss) * (-1 if opt._keywords["maximize"] else 1)
         finite = all(np.isfinite(array).all() for array in leaves("params", params))
-        if not finite or rise > 100 * max(abs(loop.first_loss), 1):
+        if not finite or rise > _DIVERGED_RISE * max(abs(loop.first_loss), 1):
             verdict = _DIVERGED
     if verdict is None and monitor._has_goal():
         verdict = Verdict(Status.MAX_ITER, f"No rule was met in {epochs} epochs. Train for longer.")

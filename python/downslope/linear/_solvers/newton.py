@@ -165,7 +165,11 @@ class _Direction(solve.Direction):
                 part -= part.mean(axis=0)
             return guess
 
-        right = -point.slope if free is None else -_core.multiply(point.slope, free)
+        right = -(
+            point.projected_gradient
+            if free is None
+            else _core.multiply(point.projected_gradient, free)
+        )
         forcing = min(
             _LOOSEST_FORCING,
             max(math.sqrt(self.decrement / (abs(point.value) or 1)), _TIGHTEST_FORCING),

@@ -1,0 +1,5 @@
+"""Constraints, as SQP and the augmented Lagrangian share them."""
+
+from downslope.solve._constraints.stated import Equality, Inequality
+
+__all__ = ["Equality", "Inequality"]  # Pickles of format 1 look for them here.

@@ -1,0 +1,72 @@
+"""One of the caller's constraints, checked, on flat vectors and with flat values."""
+
+from typing import Any
+
+import numpy as np
+
+from downslope._engine.checks import Array, real_array
+from downslope.solve._constraints.stated import _Constraint
+from downslope.solve._problem.arrays import dense, square_matrix
+from downslope.solve._problem.differences import Differences, function_or_scheme
+from downslope.solve._problem.objective import Objective, complex_values
+
+
+class Block:
+    def __init__(self, index: int, stated: _Constraint, objective: Objective, x: Array) -> None:
+        """Evaluates the constraint at x, to learn its shape."""
+        self._name, self._fun, self._objective = f"constraint {index}", stated.fun, objective
+        self.jac, scheme = function_or_scheme("jac", stated.jac)
+        self.hess, _ = function_or_scheme("hess", stated.hess)
+        self.jacobian_is_exact = self.jac is not None or scheme == "complex"
+        domain = objective.domain
+        self.differences = Differences(
+            self.values, domain.lower, domain.upper, scheme, objective.steps
+        )
+        self.differences.scales = objective.scales
+        first = self._call(x)
+        self.shape, self.first_values = first.shape, first.astype(np.float64).ravel()
+        try:
+            self.lower, self.upper = (
+                np.broadcast_to(np.ravel(limit), first.size) for limit in stated._limits()
+            )
+        except ValueError:
+            raise ValueError(
+                f"{self._name} returned {first.size} values, but its limits have shapes "
+                + " and ".join(str(np.shape(limit)) for limit in stated._limits())
+            ) from None
+
+    def _call(self, x: Array) -> Array:
+        values = real_array(f"the value of {self._name}", self._fun(self._objective.shaped(x)))
+        if values.dtype == bool:
+            raise TypeError(f"{self._name} returned a truth value; return g(x), not g(x) <= 0")
+        return values
+
+    def values(self, x: Array) -> Array:
+        if x.dtype.kind == "c":
+            return complex_values(self._name, self._fun(self._objective.shaped(x))).ravel()
+        values = self._call(x)
+        if values.shape != self.shape:
+            raise ValueError(f"{self._name} returned shape {self.shape}, and then {values.shape}")
+        return values.astype(np.float64).ravel()
+
+    def jacobian(self, x: Array, values: Array) -> Any:
+        """A dense or CSR matrix of shape (values, variables), which the caller may reuse."""
+        if self.jac is None:
+            return self.differences(x, values, self._objective.eps)
+        matrix, expected = self.jac(self._objective.shaped(x)), (values.size, x.size)
+        name = f"the Jacobian of {self._name}"
+        if hasattr(matrix, "tocsr"):
+            matrix = matrix.tocsr()
+        else:
+            matrix = real_array(name, matrix)
+            nested = matrix.shape == (*self.shape, *self._objective.domain.shape)
+            if nested or (matrix.size == values.size * x.size and 1 in expected):
+                matrix = matrix.reshape(expected)
+        if matrix.shape != expected:
+            raise ValueError(f"{name} has shape {matrix.shape}, but must have {expected}")
+        return matrix
+
+    def hessian(self, x: Array, weights: Array) -> Array:
+        assert self.hess is not None
+        matrix = self.hess(self._objective.shaped(x), weights.copy())
+        return dense(square_matrix(f"the Hessian of {self._name}", matrix, x.size))

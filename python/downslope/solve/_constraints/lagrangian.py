@@ -1,0 +1,184 @@
+"""The Lagrangian L = f + λᵀ(c - limit), and its augmented form, as problems to minimize.
+
+A multiplier is positive where a constraint presses on its upper limit, and negative at the lower.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from downslope import _core
+from downslope._engine.checks import Array
+from downslope.solve._constraints.stacked import Constraints, Evaluation
+from downslope.solve._problem.differences import Differences
+from downslope.solve._problem.point import Point, Problem
+from downslope.solve._tracking.result import KKT
+
+
+class LagrangianPoint(Point):
+    """Its gradient is that of the plain Lagrangian, under `multipliers`.
+
+    `residuals` say how far each row is from being feasible and complementary to its multiplier.
+    """
+
+    problem: "Lagrangian"
+
+    def __init__(
+        self,
+        problem: "Lagrangian",
+        evaluation: Evaluation,
+        multipliers: Array,
+        residuals: Array,
+        terms: Array,
+    ) -> None:
+        self.evaluation, self.multipliers, self.residuals = evaluation, multipliers, residuals
+        self._terms = terms
+        super().__init__(problem, evaluation.x, evaluation.own.smooth + float(terms.sum()))
+
+    @property
+    def own(self) -> Point:
+        return self.evaluation.own
+
+    @property
+    def is_feasible(self) -> bool:  # type: ignore[override]
+        """Whether the constraints hold, and only active ones have multipliers."""
+        allowed = self.problem.constraints.allowed
+        return bool(
+            (np.maximum(np.abs(self.residuals), self.evaluation.violations) <= allowed).all()
+        )
+
+    @property
+    def noise(self) -> float:
+        constraints = self.problem.constraints
+        magnitude = abs(self.own.value) + float(np.abs(self._terms).sum())
+        return constraints.objective.noise(magnitude) + float(
+            np.abs(self.multipliers) @ constraints.noise
+        )
+
+    def figures(self) -> dict[str, float]:
+        violation = float(self.evaluation.violations.max(initial=0))
+        return {**super().figures(), "fun": self.own.value, "violation": violation}
+
+    def optimality(self) -> dict[str, Any]:
+        constraints, multipliers = self.problem.constraints, self.multipliers
+        products = multipliers * slacks(self.evaluation, multipliers)
+        return {
+            "multipliers": [
+                multipliers[rows].reshape(block.shape or (1,)) for rows, block in constraints.blocks
+            ],
+            "dual_value": self.own.value + float(products.sum()),
+            "kkt": KKT(
+                _core.peak(self.projected_gradient) if self.has_gradient else math.nan,
+                float(self.evaluation.violations.max(initial=0)),
+                float(np.abs(products[constraints.lower < constraints.upper]).max(initial=0)),
+            ),
+        }
+
+    def for_covariance(self) -> Point:
+        return Lagrangian(self.problem.constraints, self.multipliers).on(self.evaluation)
+
+    def active_normals(self) -> Array:
+        constraints = self.problem.constraints
+        is_active = (self.multipliers != 0) | (constraints.lower == constraints.upper)
+        return np.asarray(self.evaluation.jacobian[is_active])
+
+
+def slacks(evaluation: Evaluation, multipliers: Array) -> Array:
+    """c less the limit on which each multiplier presses, and zero where there is no multiplier."""
+    constraints, values = evaluation.constraints, evaluation.values
+    limits = np.where(multipliers > 0, constraints.upper, constraints.lower)
+    return np.where(multipliers == 0, 0, values - limits)
+
+
+class Lagrangian(Problem):
+    def __init__(self, constraints: Constraints, multipliers: Array) -> None:
+        self.constraints, self.multipliers = constraints, multipliers
+        objective, blocks = constraints.objective, [block for _, block in constraints.blocks]
+        self.domain, self.eps = objective.domain, objective.eps
+        self.scales, self.metric = objective.scales, objective.metric
+        self.scales_are_known = objective.scales_are_known
+        self.gradient_is_given = objective.gradient_is_given or any(block.jac for block in blocks)
+        self.has_hessian = constraints.has_hessians
+        self.gradient_is_exact = not self.differences_in_use()
+
+    def on(self, evaluation: Evaluation) -> LagrangianPoint:
+        residuals = slacks(evaluation, self.multipliers)
+        terms = self.multipliers * residuals
+        return LagrangianPoint(self, evaluation, self.multipliers, residuals, terms)
+
+    def at(self, x: Array) -> LagrangianPoint:
+        return self.on(self.constraints.at(x))
+
+    def probe(self, x: Array) -> LagrangianPoint:
+        return self.on(self.constraints.probe(x))
+
+    def gradient(self, point: Any) -> Array:
+        gradient: Array = point.own.gradient
+        for rows, matrix in point.evaluation.pieces(point.multipliers):
+            gradient = gradient + point.multipliers[rows] @ matrix
+        return gradient
+
+    def gradient_at(self, x: Array) -> Array:
+        if not self.gradient_is_exact:
+            return self.probe(x).gradient
+        gradient = self.constraints.objective.gradient_at(x)  # No values are needed.
+        for rows, block in self.constraints.blocks:
+            if self.multipliers[rows].any():
+                gradient += self.multipliers[rows] @ block.jacobian(x, block.first_values)
+        return gradient
+
+    def is_calibrated(self, point: Point) -> bool:
+        return self.constraints.objective.is_calibrated(point.own)
+
+    def calibrate(self, point: Any) -> LagrangianPoint:
+        return self.on(self.constraints.calibrate(point.evaluation))
+
+    def renew(self, point: Any) -> LagrangianPoint:
+        return self.on(self.constraints.renew(point.evaluation))
+
+    def differences_in_use(self) -> list[Differences]:
+        blocks = (block for _, block in self.constraints.blocks if not block.jacobian_is_exact)
+        return self.constraints.objective.differences_in_use() + [b.differences for b in blocks]
+
+    def gradient_errors(self, point: Any) -> Array | float:
+        errors = self.constraints.objective.gradient_errors(point.own)
+        for rows, block in self.constraints.blocks:
+            if not block.jacobian_is_exact and point.multipliers[rows].any():
+                magnitude = float(self.constraints.magnitudes[rows].max())
+                weight = np.abs(point.multipliers[rows]).sum()
+                errors = errors + weight * block.differences.errors(point.x, magnitude, self.eps)
+        return errors
+
+    def hessian_matrix(self, point: Any) -> Array:
+        if not self.has_hessian:
+            return super().hessian_matrix(point)
+        matrix = self.constraints.objective.hessian_matrix(point.own)
+        for rows, block in self.constraints.blocks:
+            if point.multipliers[rows].any():
+                matrix += block.hessian(point.x, point.multipliers[rows])
+        return matrix
+
+
+class AugmentedLagrangian(Lagrangian):
+    """f + Σ (m² - λ²) / 2ρ, where m = λ + ρ·r and r = c - clip(c + λ/ρ, lower, upper).
+
+    Its gradient is that of the plain Lagrangian under the multipliers m.
+    """
+
+    def __init__(self, constraints: Constraints, multipliers: Array, penalties: Array) -> None:
+        super().__init__(constraints, multipliers)
+        self._penalties, self.has_hessian = penalties, False
+
+    def on(self, evaluation: Evaluation) -> LagrangianPoint:
+        known, penalties, values = self.multipliers, self._penalties, evaluation.values
+        shifted = values + known / penalties
+        limits = np.minimum(np.maximum(shifted, self.constraints.lower), self.constraints.upper)
+        is_slack = (self.constraints.lower < shifted) & (shifted < self.constraints.upper)
+        residuals = np.where(is_slack, -known / penalties, values - limits)
+        multipliers = np.where(is_slack, 0, known + penalties * residuals)
+        terms = residuals * (known + penalties * residuals / 2)
+        return LagrangianPoint(self, evaluation, multipliers, residuals, terms)
+
+    def gradient_at(self, x: Array) -> Array:
+        return self.probe(x).gradient

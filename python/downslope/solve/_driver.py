@@ -1,0 +1,246 @@
+"""Runs a request that is in our own terms, and builds its result."""
+
+import functools
+import math
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from downslope._engine.checks import Array, choice, flag, integer, number
+from downslope.solve._constraints.stacked import Constraints
+from downslope.solve._covariance import covariance
+from downslope.solve._loops import anneal
+from downslope.solve._loops.augmented_lagrangian import solve_by_rounds
+from downslope.solve._loops.constrained import (
+    Solver,
+    better_feasible_point,
+    solve_constrained,
+    without_multipliers,
+)
+from downslope.solve._loops.descend import solve_unconstrained
+from downslope.solve._loops.sqp import solve_by_sqp
+from downslope.solve._methods import choice as methods
+from downslope.solve._methods.base import Method
+from downslope.solve._problem.arrays import flat_start
+from downslope.solve._problem.differences import Steps
+from downslope.solve._problem.domain import Domain
+from downslope.solve._problem.objective import EvaluationsSpent, Objective
+from downslope.solve._problem.point import Point
+from downslope.solve._problem.scales import positive_vector
+from downslope.solve._request import Request
+from downslope.solve._tracking.monitor import Monitor, checked_rules
+from downslope.solve._tracking.result import INTERRUPTED, Result, Status, Verdict
+from downslope.solve._tracking.run import Run
+from downslope.solve._tracking.stop import TimeLimit, _Tolerance
+from downslope.solve._tracking.watch import check_callback, progress_bar
+
+MAX_ITER, _HOPS = 20_000, 100
+_FEASIBILITY_TOL = 1e-8
+# An iteration of SQP costs about n²·(n + m) operations, which is some milliseconds at these sizes.
+_MOST_SQP_VARIABLES, _MOST_SQP_ROWS = 300, 2000
+# Unless SciPy's name for the method asks for `hess_inv`, a result keeps the pairs for it only up to
+# this many variables, where the matrix takes 8 MB.
+_MOST_HESS_INV_VARIABLES = 1000
+
+
+def warn_of_unknown_options(method: str, names: set[str], known: set[str]) -> None:
+    from scipy.optimize import OptimizeWarning
+
+    takes = f" Besides SciPy's, it takes {', '.join(sorted(known))}." if known else ""
+    listed = ", ".join(sorted(map(str, names)))
+    message = f"Unknown solver options: {listed}. Method {method!r} ignores them.{takes}"
+    warnings.warn(message, OptimizeWarning, stacklevel=6)
+
+
+class _LocalSolver:
+    """Checks the choice of method, and then solves from any start."""
+
+    def __init__(self, objective: Objective, request: Request, name: str, options: dict[str, Any]):
+        self._objective, self._stated = objective, request.constraints
+        domain, lr, line_search = objective.domain, request.lr, request.line_search
+        tolerance = options.pop("feasibility_tol", _FEASIBILITY_TOL)
+        self._tolerance = number("feasibility_tol", tolerance, above=0)
+        suits_sqp = domain.separable and not domain.l1 and lr is None and line_search is None
+        if name == "sqp" and not suits_sqp:
+            raise ValueError(
+                "method 'sqp' takes no lr, line_search, l1 or set other than a box; "
+                "use method='auto'"
+            )
+        if self._stated and name == "subgradient":
+            raise ValueError(
+                "multipliers need a method that converges on a smooth problem; use method='auto', "
+                "or give the constraints as project="
+            )
+        self._only_sqp = name == "sqp"
+        self._tries_sqp = name == "auto" and suits_sqp and "memory" not in options
+        if name == "auto":
+            fixed_rate = lr if line_search is None else None
+            name = methods.automatic(domain, objective.has_hessian and not self._stated, fixed_rate)
+        known = methods.known_options(name, line_search is not None)
+        if unknown := options.keys() - known:
+            warn_of_unknown_options(name, unknown, known)
+        options = {key: value for key, value in options.items() if key in known}
+        inner = "lbfgs" if self._only_sqp else name
+        self._new_method = methods.choose(inner, domain, lr, line_search, options)
+        self.name, self.method = name, self._new_method()
+        self._constraints: Constraints | None = None
+        self._run: Run | None = None
+
+    def __call__(self, x: Array, run: Run) -> tuple[Point, Verdict]:
+        self._run, self.method = run, self._new_method()
+        if not (self._stated or self._only_sqp):
+            return solve_unconstrained(self._objective.start_at(x), self.method, run)
+        constraints = Constraints(self._objective, self._stated, x, self._tolerance)
+        self._constraints = constraints
+        is_small = x.size <= _MOST_SQP_VARIABLES and constraints.lower.size <= _MOST_SQP_ROWS
+        solvers: list[Solver] = [functools.partial(solve_by_rounds, self._new_method)]
+        if self._only_sqp:
+            solvers = [solve_by_sqp]
+        elif self._tries_sqp and is_small:
+            solvers.insert(0, solve_by_sqp)
+        return solve_constrained(constraints, solvers, run)
+
+    def latest(self) -> Point | None:
+        """The last iterate, or the start if the run was cut short before its first gradient."""
+        if self._run is not None and self._run.point is not None:
+            return self._run.point
+        if self._constraints is not None:
+            return without_multipliers(self._constraints.start)
+        return self._objective.incumbent
+
+    def best(self, point: Point) -> Point:
+        """What to return in place of this point, from a run that has failed."""
+        if self._constraints is not None:
+            seen = better_feasible_point(self._constraints, point)
+            return point if seen is None else without_multipliers(seen)
+        return point if self.method.lr_is_given else self._objective.lowest(point)
+
+
+def prepare(objective: Objective, request: Request) -> Monitor:
+    """Give the objective its scales and its limit. Returns the monitor of the stopping rules."""
+    objective.steps_use_scales = request.lr is None and objective.domain.separable
+    if request.x_scale is not None:
+        objective.scales_are_known = True
+        objective.set_scales(positive_vector("x_scale", request.x_scale, objective.domain.shape))
+    if request.max_evaluations is not None:
+        objective.max_evaluations = integer("max_evaluations", request.max_evaluations, at_least=1)
+    return Monitor([*checked_rules(request.stop), *request.extra_rules])
+
+
+def difference_steps(request: Request, shape: tuple[int, ...]) -> Steps:
+    given = {"eps": request.absolute_step, "the relative step": request.relative_step}
+    return Steps(*(None if v is None else positive_vector(k, v, shape) for k, v in given.items()))
+
+
+def run_to_end(
+    solve: Callable[[], tuple[Point, Verdict]],
+    latest: Callable[[], Point | None],
+    run: Run,
+    progress: bool,
+    total: int | None,
+) -> tuple[Point, Verdict]:
+    """Ctrl-C and the limit on evaluations end the run at its `latest` point."""
+    # A trial point may well lie where the objective overflows, and the methods expect that.
+    with progress_bar(progress, total, "it") as advance, np.errstate(all="ignore"):
+        run.advance_bar = advance if progress else None
+        try:
+            return solve()
+        except (KeyboardInterrupt, EvaluationsSpent) as cause:
+            if (point := run.point or latest()) is None:
+                raise
+            if isinstance(cause, KeyboardInterrupt):
+                return point, INTERRUPTED
+            return point, Verdict(
+                Status.MAX_ITER,
+                f"The run reached max_evaluations={run.objective.max_evaluations} without "
+                "converging. Raise it, or continue from x.",
+            )
+
+
+def finish(point: Point, verdict: Verdict, run: Run) -> tuple[Point, dict[str, Any]]:
+    """The point to return, with its gradient if that can still be had, and the common fields."""
+    objective = run.objective
+    with np.errstate(all="ignore"):
+        try:
+            if run.monitor._best_x is not None:
+                # This evaluation is not the caller's to count: the run has ended at that x.
+                objective.max_evaluations += 1
+                point = point.problem.probe(run.monitor._best_x[0].ravel())
+            if math.isfinite(point.value):
+                point.projected_gradient  # noqa: B018
+        except EvaluationsSpent:
+            pass
+    objective.incumbent, objective.max_evaluations = None, math.inf
+    own = point.own
+    return point, {
+        "x": objective.shaped(own.x),
+        "fun": own.value,
+        "jac": objective.shaped(own.gradient if own.has_gradient else own.x * math.nan),
+        "nit": run.nit,
+        "nfev": objective.nfev,
+        "njev": objective.njev,
+        "success": verdict.success,
+        "status": verdict.status,
+        "message": verdict.message,
+        "history": run.monitor.history,
+    }
+
+
+def solve(request: Request) -> Result:
+    x, shape = flat_start("x0", request.x0)
+    domain = Domain(shape, request.project, request.l1)
+    functions = request.fun, request.args, request.jac, request.hess, request.hessp
+    objective = Objective(domain, *functions, difference_steps(request, shape))
+    monitor, options = prepare(objective, request), dict(request.options or {})
+
+    name = request.method
+    is_global = name == "anneal"
+    hopping = {key: options.pop(key) for key in anneal.OPTIONS & options.keys() if is_global}
+    if is_global:
+        name = choice("local", hopping.get("local", "auto"), methods.METHODS[:-1])
+        if monitor._has(_Tolerance):
+            raise ValueError(
+                "a tolerance would end method 'anneal' at its first local minimum; "
+                "use max_iter, TargetValue or TimeLimit"
+            )
+    local = _LocalSolver(objective, request, name, options)
+    if request.max_iter is None:
+        max_iter, total = (_HOPS, _HOPS) if is_global else (MAX_ITER, None)
+    else:
+        max_iter = total = integer("max_iter", request.max_iter)
+    run = Run(objective, monitor, max_iter, check_callback(request.callback))
+
+    def solve_afresh(start: Array) -> tuple[Point, Verdict]:
+        limits = [rule.s for rule in monitor._rules if isinstance(rule, TimeLimit)]
+        left = max(min(limits, default=math.inf) - monitor._elapsed(), 0)
+        point, verdict = local(start, Run(objective, Monitor(TimeLimit(left)), MAX_ITER))
+        return point if verdict.success else local.best(point), verdict
+
+    def whole_run() -> tuple[Point, Verdict]:
+        start = domain.nearest(x)
+        return anneal.anneal(start, solve_afresh, run, hopping) if is_global else local(start, run)
+
+    point, verdict = run_to_end(
+        whole_run, local.latest, run, flag("progress", request.progress), total
+    )
+    point, fields = finish(point if verdict.success else local.best(point), verdict, run)
+    result = Result(**fields, **point.optimality())
+    vars(result)["_covariance"] = functools.partial(covariance, point.for_covariance())
+    if objective.has_hessian:
+        vars(result)["nhev"] = objective.nhev
+    if local.name == "lbfgs" and not (request.constraints or is_global):
+        _keep_secants(result, local.method, request)
+    return result
+
+
+def _keep_secants(result: Result, method: Method, request: Request) -> None:
+    is_dense = request.hess_inv_is_dense
+    if is_dense is None and result.x.size > _MOST_HESS_INV_VARIABLES:
+        return
+    pairs = method.secants()
+    steps = [pair.s if pair.s_unit == 1 else pair.s * np.float64(pair.s_unit) for pair in pairs]
+    changes = [pair.y if pair.y_unit == 1 else pair.y * np.float64(pair.y_unit) for pair in pairs]
+    is_dense = request.project is None if is_dense is None else is_dense
+    vars(result)["_secants"] = steps, changes, is_dense

@@ -1,0 +1,204 @@
+"""The loop of every method that lowers one function."""
+
+from collections.abc import Callable
+
+from downslope import _core
+from downslope.solve._loops import diagnosis, verdicts
+from downslope.solve._loops.convergence import GradientTest
+from downslope.solve._methods.base import Method
+from downslope.solve._problem.point import Point
+from downslope.solve._tracking.result import Status, Verdict
+from downslope.solve._tracking.run import Run
+from downslope.solve._tracking.stop import ObjectiveChange, ParameterChange
+
+# Newton's step may rescue a stalled method this often. Beyond that, the method is unfit.
+_MOST_RESCUES = 20
+_GRADIENT_PROGRESS = 0.99  # Where f is level, the gradient must fall to this share to be progress.
+_DIVERGED_RISE = 1e3  # A fixed rate has diverged once f has risen by this multiple of itself.
+# A rule on the size of the steps has fired too early if the gradient is within this share of the
+# first one, and is not small by this tolerance.
+_UNCHANGED, _SMALL_GRADIENT = 0.5, 1e-4
+# A run that ends on a plateau is repeated with this share of the usual first step.
+_CAUTIOUS_SHARE = 0.1
+
+
+class _Progress:
+    """Keeps the lowest point, and counts the steps since the value or the gradient last fell."""
+
+    def __init__(self, start: Point) -> None:
+        self.best, self.idle = start, 0
+        self._goal, self._gradient_norm = start.value - start.noise, start.gradient_norm
+
+    def note(self, point: Point) -> None:
+        self.idle += 1
+        if point.value < self.best.value:
+            self.best = point
+        if point.value < self._goal:
+            self._goal, self.idle = point.value - point.noise, 0
+            self._gradient_norm = point.gradient_norm
+        elif point.gradient_norm < _GRADIENT_PROGRESS * self._gradient_norm:
+            self._gradient_norm, self.idle = point.gradient_norm, 0
+
+
+class _Descend:
+    is_on_plateau = False
+
+    def __init__(
+        self, start: Point, method: Method, run: Run, test: GradientTest, tolerance: float
+    ) -> None:
+        self._start, self._method, self._run = start, method, run
+        self._test, self._tolerance = test, tolerance
+        self._progress, self._rescues = _Progress(start), 0
+        self._uses_differences = not start.problem.gradient_is_exact
+
+    def until_verdict(self, observe: Callable[[Point], Verdict | None]) -> tuple[Point, Verdict]:
+        point, method, progress, test = self._start, self._method, self._progress, self._test
+        while True:
+            point, outcome = self._advance(point)
+            if isinstance(outcome, Verdict):
+                if not (outcome.success and (lower := self._lower_point(point))):
+                    return point, outcome
+                outcome = lower
+            if test.has_run_away(outcome) or not outcome.is_finite:
+                return progress.best, self._explain_runaway(outcome)
+            point = outcome
+            progress.note(point)
+            test.note_step(point)
+            if verdict := observe(point):
+                if self._is_crawling(point):
+                    verdict = verdicts.CRAWLED
+                # A rule is as blind to a saddle or a plateau as our own test is.
+                while verdict and verdict.status is Status.CONVERGED:
+                    if (lower := self._lower_point(point)) is None:
+                        break
+                    point, verdict = lower, observe(lower)
+                if verdict:
+                    return point if method.smooth else progress.best, verdict
+
+    def _advance(self, point: Point) -> tuple[Point, Point | Verdict]:
+        """The point, perhaps with a better gradient, and the next one or the reason for none."""
+        method, progress, test = self._method, self._progress, self._test
+        if self._uses_differences and method.smooth:
+            point = test.with_fit_gradient(point, self._tolerance)
+            if diagnosis.is_lost_in_noise(point, test) and not diagnosis.has_kink(point):
+                return point, verdicts.AT_PRECISION
+        if point.gradient_norm == 0 or (self._tolerance and self._has_converged(point)):
+            return point, verdicts.STATIONARY
+        if verdict := self._run.exhausted():
+            start = self._start.value
+            if (
+                method.lr_is_given
+                and point.value - start > _DIVERGED_RISE * abs(start) + test.first_gradient
+            ):
+                return progress.best, verdicts.OVERSHOT
+            return point if method.smooth else progress.best, verdict
+        if progress.idle < method.patience and (new := method.step(point)) is not None:
+            return point, new
+        return self._after_stall(point)
+
+    def _has_converged(self, point: Point) -> bool:
+        own = self._method.has_converged(point)
+        return self._test.holds(point, self._tolerance) if own is None else own
+
+    def _after_stall(self, point: Point) -> tuple[Point, Point | Verdict]:
+        method, best, problem = self._method, self._progress.best, point.problem
+        if not method.smooth or point.value > best.value + point.noise:
+            point = best
+        if method.smooth and not problem.is_calibrated(point):
+            calibrated = problem.calibrate(point)
+            if not calibrated.is_finite:
+                return point, verdicts.STALLED
+            point = calibrated
+            if method.can_restart:
+                return self._advance(point)
+        outcome = diagnosis.examine_stall(point, method, self._test)
+        self._rescues += 1
+        if isinstance(outcome, Point) and self._rescues > _MOST_RESCUES:
+            return outcome, verdicts.STALLED
+        return point, outcome
+
+    def _lower_point(self, point: Point) -> Point | None:
+        """Where to go on from a stationary point that is not the answer."""
+        if self._run.exhausted() or not self._method.can_restart:
+            return None
+        seen = point.problem.incumbent
+        margin = point.noise + self._method.tolerance * self._test.reference(point)
+        if seen is not None and seen.value < point.value - margin and seen.is_finite:
+            return seen
+        if lower := self._method.leave_saddle(point):
+            return lower
+        is_flat = diagnosis.flat_variables(point, self._start) if point.own is point else None
+        self.is_on_plateau = is_flat is not None
+        return None if is_flat is None else diagnosis.leave_plateau(point, self._start, is_flat)
+
+    def _explain_runaway(self, point: Point) -> Verdict:
+        if point.value < self._start.value and (point.value == -float("inf") or point.is_finite):
+            return verdicts.UNBOUNDED
+        return verdicts.OVERSHOT if self._method.lr_is_given else verdicts.STALLED
+
+    def _is_crawling(self, point: Point) -> bool:
+        """Whether a rule on the size of the steps fired only because the steps are too short."""
+        start = self._start
+        return (
+            isinstance(self._run.monitor._cause, ObjectiveChange | ParameterChange)
+            and point.gradient_norm > _UNCHANGED * start.gradient_norm
+            and _core.distance(point.gradient, start.gradient)
+            < _UNCHANGED * _core.distance(start.gradient)
+            and not self._test.holds(point, _SMALL_GRADIENT)
+        )
+
+
+def descend(
+    start: Point,
+    method: Method,
+    run: Run,
+    test: GradientTest,
+    tolerance: float,
+    observe: Callable[[Point], Verdict | None],
+) -> tuple[Point, Verdict]:
+    """Step from `start`, which is finite and has been observed, until there is a verdict."""
+    return _Descend(start, method, run, test, tolerance).until_verdict(observe)
+
+
+def solve_unconstrained(start: Point, method: Method, run: Run) -> tuple[Point, Verdict]:
+    point, verdict = start, run.observe(start)
+    if not start.is_finite:
+        return start, verdicts.NON_FINITE
+    test = GradientTest(start)
+    if verdict is None or (verdict.status is Status.CONVERGED and method.leave_saddle(start)):
+        point, verdict = _descend_twice_if_in_doubt(start, method, run, test)
+    is_claim = verdict.status is Status.CONVERGED or verdict is verdicts.CRAWLED
+    if is_claim and diagnosis.gradient_is_wrong(point, test):
+        verdict = verdicts.WRONG_GRADIENT
+    return point, verdict
+
+
+def _descend_twice_if_in_doubt(
+    start: Point, method: Method, run: Run, test: GradientTest
+) -> tuple[Point, Verdict]:
+    """Long early steps are the usual way onto a plateau, and estimated scales may be misleading.
+
+    So a run that ends on one, or stalls under those, is made again without either.
+    """
+    objective, tolerance = run.objective, 0 if run.monitor._has_goal() else method.tolerance
+    has_guessed = objective.metric is not None and not objective.scales_are_known
+    first = _Descend(start, method, run, test, tolerance)
+    point, verdict = first.until_verdict(run.observe)
+    is_in_doubt = (
+        first.is_on_plateau if verdict.success else verdict is verdicts.STALLED and has_guessed
+    )
+    if not is_in_doubt or (cautious := method.restarted(_CAUTIOUS_SHARE)) is None:
+        return point, verdict
+    objective.incumbent, objective.metric = start, None if has_guessed else objective.metric
+    try:
+        second, outcome = descend(start, cautious, run, test, tolerance, run.observe)
+    finally:
+        objective.consider(point)
+    margin = point.noise + method.tolerance * test.reference(point)
+    if second.value < point.value - margin or (
+        outcome.success and second.value <= point.value + margin
+    ):
+        return second, outcome
+    if not (run.exhausted() or run.monitor._verdict):
+        run.observe(point)  # So the history ends with the point that is returned.
+    return point, verdict

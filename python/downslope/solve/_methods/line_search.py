@@ -1,0 +1,221 @@
+"""The line searches. Below, φ(t) = f(x + t·d)."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from downslope._engine.checks import Array, flag, number, set_fields
+from downslope._engine.pickling import Stored
+from downslope.solve._methods.line import Line
+from downslope.solve._problem.arrays import Function, flat_like, flat_start
+from downslope.solve._problem.domain import Domain
+from downslope.solve._problem.objective import Objective
+
+# Backtracking gives up at this share of its first trial, by when the step cannot change x.
+SHORTEST_SHARE = 1e-30
+_SLOWEST_SHRINKING = 0.99  # Beyond it, backtracking would take thousands of trials.
+_EXPANSION = 4  # By which a trial grows, or shrinks, until a minimum is bracketed.
+# Wolfe's search extrapolates by a factor in this range, and interpolates within these shares of
+# the bracket, so that a poor cubic can neither stall it nor throw it far.
+_LEAST_EXTRAPOLATION, _MOST_EXTRAPOLATION = 1.5, 10
+_LEAST_FIRST_SHARE, _LEAST_SHARE, _MOST_SHARE = 0.01, 0.1, 0.8
+_SHARE_IF_NOT_FINITE = 0.2  # No cubic goes through an infinite value.
+_NARROWEST_BRACKET = 1e-9  # Relative to t. Any narrower one holds a kink, or noise.
+
+
+@dataclass(frozen=True)
+class Step(Stored):
+    """The outcome of one search. If no trial lowered f, `length` is 0."""
+
+    length: float
+    x: Array
+    fun: float
+    nfev: int
+    success: bool
+    """Whether the search's conditions hold at this length."""
+
+
+class _Found(NamedTuple):
+    length: float
+    satisfied: bool
+
+
+class _Search(Stored):
+    def search(
+        self,
+        fun: Function,
+        x: ArrayLike,
+        direction: ArrayLike,
+        jac: Function | bool | None = None,
+        args: object = (),
+        *,
+        initial: float = 1.0,
+    ) -> Step:
+        """Search from x, trying the length `initial` first. The rest is as in `minimize`."""
+        start, shape = flat_start("x", x)
+        along = flat_like("direction", direction, shape)
+        initial = number("initial", initial, above=0)
+        objective = Objective(Domain(shape, None, 0), fun, args, jac)
+        with np.errstate(all="ignore"):
+            line = Line(objective.at(start), along)
+            if not line.start.is_finite:
+                raise ValueError("fun or its gradient is not finite at x")
+            if not -math.inf < line.start_slope < 0:
+                raise ValueError(f"direction must lead downhill; its slope is {line.start_slope}")
+            length, satisfied = self._find(line, initial)
+            end = line.point(length)
+        return Step(length, objective.shaped(end.x), end.value, objective.nfev, satisfied)
+
+    def _find(self, line: Line, t: float) -> _Found:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Armijo(_Search):
+    """Multiply t by `shrink` until φ(t) ≤ φ(0) + sufficient_decrease·t·φ'(0)."""
+
+    sufficient_decrease: float = 1e-4
+    shrink: float = 0.5
+
+    def __post_init__(self) -> None:
+        decrease = number("sufficient_decrease", self.sufficient_decrease, above=0, below=1)
+        shrink = number("shrink", self.shrink, above=0, at_most=_SLOWEST_SHRINKING)
+        set_fields(self, sufficient_decrease=decrease, shrink=shrink)
+
+    def _find(self, line: Line, t: float) -> _Found:
+        shortest = t * SHORTEST_SHARE
+        while t > shortest:
+            if line.change(t) <= self.sufficient_decrease * t * line.start_slope:
+                return _Found(t, True)
+            t *= self.shrink
+        return _Found(0.0, False)
+
+
+@dataclass(frozen=True)
+class Goldstein(_Search):
+    """Find (1 - c)·t·φ'(0) ≤ φ(t) - φ(0) ≤ c·t·φ'(0), where c is `sufficient_decrease` < ½."""
+
+    sufficient_decrease: float = 0.25
+
+    def __post_init__(self) -> None:
+        decrease = number("sufficient_decrease", self.sufficient_decrease, above=0, below=0.5)
+        set_fields(self, sufficient_decrease=decrease)
+
+    def _find(self, line: Line, t: float) -> _Found:
+        short, long = 0.0, math.inf
+        for _ in range(line.most_trials):
+            change, tangent = line.change(t), t * line.start_slope
+            if change > self.sufficient_decrease * tangent:
+                long = t
+            elif change < (1 - self.sufficient_decrease) * tangent:
+                short = t
+            else:
+                return _Found(t, True)
+            if long == math.inf:
+                t *= _EXPANSION
+            else:
+                t = (short + long) / 2 if short else long / _EXPANSION
+        return _Found(short, False)
+
+
+class _Trial(NamedTuple):
+    t: float
+    change: float
+    slope: float
+
+
+def _interpolate(a: _Trial, b: _Trial) -> float:
+    """The minimum of the cubic through two trials, as a fraction of the way from a to b.
+
+    It is that of the parabola if b's slope is not known, and infinite if there is none.
+    """
+    width = b.t - a.t
+    first, excess = a.slope * width, b.change - a.change - a.slope * width
+    cubic = (b.slope - a.slope) * width - 2 * excess if math.isfinite(b.slope) else 0
+    square = excess - cubic
+    discriminant = square * square - 3 * cubic * first
+    divisor = square + math.sqrt(discriminant) if discriminant >= 0 else 0
+    return -first / divisor if divisor > 0 else math.inf
+
+
+@dataclass(frozen=True)
+class Wolfe(_Search):
+    """Find φ(t) ≤ φ(0) + sufficient_decrease·t·φ'(0) and |φ'(t)| ≤ curvature·|φ'(0)|.
+
+    Without `strong`, the second condition is φ'(t) ≥ curvature·φ'(0).
+    """
+
+    sufficient_decrease: float = 1e-4
+    curvature: float = 0.9
+    strong: bool = True
+
+    def __post_init__(self) -> None:
+        decrease = number("sufficient_decrease", self.sufficient_decrease, above=0, below=1)
+        set_fields(
+            self,
+            sufficient_decrease=decrease,
+            curvature=number("curvature", self.curvature, above=decrease, below=1),
+            strong=flag("strong", self.strong),
+        )
+
+    def _find(self, line: Line, t: float) -> _Found:
+        # `best` is the lowest trial with sufficient decrease. A minimum lies between it and `far`.
+        best, far = _Trial(0.0, 0.0, line.start_slope), None
+        for _ in range(line.most_trials):
+            change, before = line.change(t), best
+            if change == -math.inf:
+                return _Found(t, False)
+            if change > self.sufficient_decrease * t * line.start_slope or change >= best.change:
+                far = _Trial(t, change, line.known_slope(t))
+            elif not math.isfinite(slope := line.slope(t)):
+                far = _Trial(t, math.inf, slope)
+            elif (abs(slope) if self.strong else -slope) <= -self.curvature * line.start_slope:
+                return _Found(t, True)
+            else:
+                best = _Trial(t, change, slope)
+                far = before if slope * (t - before.t) > 0 else far
+
+            if far is None:
+                factor = max(_interpolate(before, best), _LEAST_EXTRAPOLATION)
+                t = before.t + (t - before.t) * min(factor, _MOST_EXTRAPOLATION)
+            elif abs(far.t - best.t) <= _NARROWEST_BRACKET * best.t:
+                break
+            else:
+                share = _interpolate(best, far) if far.change < math.inf else _SHARE_IF_NOT_FINITE
+                share = max(share, _LEAST_SHARE if best.t else _LEAST_FIRST_SHARE)
+                t = best.t + (far.t - best.t) * min(share, _MOST_SHARE)
+        return _Found(best.t, False)
+
+
+@dataclass(frozen=True)
+class Exact(_Search):
+    """Find a local minimum of φ: a root of φ', to the relative tolerance `tol`."""
+
+    tol: float = 1e-10
+
+    def __post_init__(self) -> None:
+        set_fields(self, tol=number("tol", self.tol, at_least=1e-15, below=1))
+
+    def _find(self, line: Line, t: float) -> _Found:
+        from scipy.optimize import brentq
+
+        short, lowest, long = 0.0, 0.0, math.inf
+        for _ in range(2 * line.most_trials):
+            change = line.change(t)
+            slope = line.slope(t) if math.isfinite(change) else math.nan
+            if 0 <= slope < math.inf:
+                root, _ = brentq(
+                    line.slope, short, t, xtol=1e-300, rtol=self.tol, full_output=True, disp=False
+                )
+                if line.change(root) <= lowest and root > 0:
+                    return _Found(root, True)
+                long = t = root or t  # That root lies beyond a hump.
+            elif change < lowest and not math.isnan(slope):
+                short, lowest = t, change
+            else:
+                long = t
+            t = _EXPANSION * t if long == math.inf else (short + long) / 2
+        return _Found(short, False)

@@ -1,0 +1,1 @@
+"""What is minimized: the caller's functions, their derivatives, the set and the scales."""

@@ -1,0 +1,231 @@
+"""A smooth function on a domain, and the points at which it is evaluated."""
+
+import math
+import weakref
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from downslope import _core
+from downslope._engine.checks import Array
+from downslope.solve._problem.arrays import Product
+from downslope.solve._problem.differences import EPS64, Differences, Steps
+from downslope.solve._problem.domain import Domain
+from downslope.solve._problem.scales import sizes
+
+_T = TypeVar("_T")
+
+# A value is taken to be uncertain by this many units of rounding, as a sum of many terms is.
+ROUNDING_UNITS = 64
+# Near zero, a step for a Hessian product is measured against this share of the variables' scales.
+_LEAST_EXTENT = 1e-2
+
+
+class lazy(Generic[_T]):
+    """An attribute that is computed when first read.
+
+    `functools.cached_property` would hold one lock for all threads while it runs the caller's
+    function, in Python 3.11.
+    """
+
+    def __init__(self, compute: Callable[[Any], _T]) -> None:
+        self._compute, self._name, self.__doc__ = compute, compute.__name__, compute.__doc__
+
+    def __get__(self, owner: object, kind: type | None = None) -> _T:
+        value = owner.__dict__[self._name] = self._compute(owner)
+        return value
+
+
+class Point:
+    """A flat x that nothing changes, with its value. The rest is computed when first asked for."""
+
+    face: _core.Face | None = None  # Set along with `projected_gradient`.
+    is_feasible = True
+    _step: "tuple[weakref.ref[Point], float] | None" = None
+
+    def __init__(self, problem: "Problem", x: Array, smooth: float, gradient: Array | None = None):
+        self.problem, self.x, self.smooth = problem, x, smooth
+        self.value = smooth + problem.domain.penalty(x) if problem.domain.l1 else smooth
+        if gradient is not None:
+            self.gradient = gradient
+
+    @property
+    def own(self) -> "Point":
+        """This point as the caller's objective sees it, without the terms of any constraints."""
+        return self
+
+    @property
+    def has_gradient(self) -> bool:
+        return "gradient" in self.__dict__
+
+    def distance_from(self, other: "Point") -> float:
+        if self._step is None or self._step[0]() is not other:
+            self._step = weakref.ref(other), _core.distance(self.x, other.x)
+        return self._step[1]
+
+    @lazy
+    def gradient(self) -> Array:
+        """Of the smooth part."""
+        return self.problem.gradient(self)
+
+    @lazy
+    def projected_gradient(self) -> Array:
+        """The gradient, less what the set and the `l1` term cancel. It is zero at a minimum."""
+        domain, gradient = self.problem.domain, self.gradient
+        if domain.plain or math.isnan(_core.distance(gradient)):
+            return gradient
+        self.face = domain.face(self.x, gradient)
+        return self.face.slope if self.face else domain.gradient_mapping(self.x, gradient)
+
+    @property
+    def scaled_gradient(self) -> Array:
+        """The projected gradient times the squared scales, against which descent is steepest."""
+        return self.problem.precondition(self.projected_gradient)
+
+    @lazy
+    def gradient_norm(self) -> float:
+        """Of the projected gradient."""
+        return _core.distance(self.projected_gradient)
+
+    @property
+    def stationarity(self) -> float:
+        """The most that f changes, to first order, when one variable changes by its size."""
+        return _core.peak(self.projected_gradient, self.x, self.problem.scales)
+
+    @property
+    def sizes(self) -> Array:
+        return sizes(self.x, self.problem.scales)
+
+    @property
+    def noise(self) -> float:
+        """A change in the value that rounding alone may cause."""
+        return self.problem.noise(self.value)
+
+    @property
+    def is_finite(self) -> bool:
+        return math.isfinite(self.value) and math.isfinite(self.gradient_norm)
+
+    def figures(self) -> dict[str, float]:
+        """This point's row of the history."""
+        return {"fun": self.value, "grad_norm": self.gradient_norm if self.is_finite else math.nan}
+
+    def optimality(self) -> dict[str, Any]:
+        """The fields of the result that constraints add."""
+        return {}
+
+    def for_covariance(self) -> "Point":
+        """This point in the function whose Hessian is that of the problem, without penalties."""
+        return self
+
+    def active_normals(self) -> Array:
+        """The gradients of the constraints that hold x in place, as rows."""
+        return np.zeros((0, self.x.size))
+
+
+class Problem:
+    """A smooth function on a domain."""
+
+    domain: Domain
+    eps = EPS64  # The precision in which the function computes.
+    gradient_is_given = True  # Wholly or in part, so that it may be wrong.
+    gradient_is_exact = True  # No part of it comes from real differences.
+    has_hessian = False  # From the caller.
+    scales: Array | None = None
+    scales_are_known = False  # From the caller, and not estimated.
+    metric: Array | None = None  # The squared scales, where the steps are to use them.
+    incumbent: Point | None = None  # The lowest point that `at` has made, if it keeps track.
+
+    def at(self, x: Array) -> Point:
+        raise NotImplementedError
+
+    def probe(self, x: Array) -> Point:
+        """A point that serves a measurement, and is no candidate for the answer."""
+        return self.at(x)
+
+    def gradient(self, point: Point) -> Array:
+        raise NotImplementedError
+
+    def gradient_at(self, x: Array) -> Array:
+        return self.probe(x).gradient
+
+    def precondition(self, vector: Array) -> Array:
+        return vector if self.metric is None else _core.multiply(vector, self.metric)
+
+    def noise(self, value: float) -> float:
+        return ROUNDING_UNITS * self.eps * abs(value)
+
+    def is_calibrated(self, point: Point) -> bool:
+        """Whether `calibrate` has nothing to add at this point."""
+        return True
+
+    def calibrate(self, point: Point) -> Point:
+        """Measure the noise. Returns the point with as accurate a gradient as it can have."""
+        return point
+
+    def renew(self, point: Point) -> Point:
+        """The same point, whose derivatives by differences will be taken again."""
+        return point
+
+    def differences_in_use(self) -> list[Differences]:
+        return []
+
+    def gradient_errors(self, point: Point) -> Array | float:
+        """What noise may contribute to each entry of a gradient by differences."""
+        return 0.0
+
+    @property
+    def gradient_accuracy(self) -> float:
+        return self.eps if self.gradient_is_exact else float(self.eps ** (2 / 3))
+
+    @property
+    def hessian_accuracy(self) -> float:
+        return self.eps if self.has_hessian else float(self.gradient_accuracy ** (2 / 3))
+
+    def hessian(self, point: Point) -> Product:
+        """Products with the Hessian, from the change in the gradient over a short step."""
+        x, domain = point.x, self.domain
+        for differences in self.differences_in_use():
+            differences.go_central()
+        is_rough = any(differences.was_forward for differences in self.differences_in_use())
+        gradient = self.gradient_at(x) if is_rough else point.gradient
+
+        def product(v: Array) -> Array:
+            if (size := _core.distance(v)) == 0:
+                return v
+            step = math.sqrt(self.gradient_accuracy) * self.extent_along(x, v) / size
+            moved = _core.combine(1, x, step, v)
+            if domain.project is not None and _core.distance(moved, domain.nearest(moved)):
+                step, moved = -step, domain.nearest(_core.combine(1, x, -step, v))
+            return _core.combine(1, self.gradient_at(moved), -1, gradient) / step
+
+        return product
+
+    def curvatures(self, point: Point, direction: Array) -> Array:
+        """How fast each entry of the gradient changes along a direction that moves all of x."""
+        return self.hessian(point)(direction)
+
+    def lengths(self, point: Point) -> Array:
+        """For each variable, a distance over which the function changes appreciably."""
+        return point.sizes
+
+    def hessian_matrix(self, point: Point) -> Array:
+        """The Hessian, from central differences of the gradient. It is not made symmetric."""
+        bounds = self.domain.lower, self.domain.upper
+        for differences in self.differences_in_use():
+            differences.go_central()
+        # Only the values show how far the function is quadratic: a gradient is odd about a minimum.
+        # They are raised by 1, so that a minimum of 0 does not make every change look large.
+        raised = 1 if point.smooth >= 0 else -1
+        values = Differences(lambda x: self.probe(x).smooth + raised, *bounds)
+        values.scales = self.scales
+        values(point.x, point.smooth + raised, self.eps)
+        lengths = np.minimum(values.lengths(point.x), self.lengths(point))
+        steps = Steps(absolute=lengths * self.gradient_accuracy ** (1 / 3))
+        gradients = Differences(self.gradient_at, *bounds, steps=steps)
+        return gradients(point.x, self.gradient_at(point.x), self.eps)
+
+    def extent_along(self, x: Array, v: Array) -> float:
+        """The size of the entries of x that v moves, however small they are beside the others."""
+        floor = _LEAST_EXTENT if self.scales is None else _LEAST_EXTENT * self.scales
+        return _core.distance(_core.multiply(np.maximum(np.abs(x), floor), v)) / _core.distance(v)

@@ -1,0 +1,187 @@
+"""How a run ended, and what it found."""
+
+import enum
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from downslope._engine.checks import Array
+from downslope._engine.pickling import Stored
+from downslope.solve._tracking.history import History
+
+
+class Status(enum.IntEnum):
+    """Why a run ended. The first four are successes.
+
+    Each equals its number, so `status == 0` means convergence, as in SciPy. Unlike 0, each is true.
+
+    Examples:
+        >>> ds.minimize(np.cosh, 3.0, max_iter=1).status
+        <Status.MAX_ITER: 4>
+    """
+
+    __str__ = enum.Enum.__str__
+    __format__ = enum.Enum.__format__  # type: ignore[assignment]
+
+    def __bool__(self) -> bool:
+        return True
+
+    CONVERGED = 0
+    """A test of convergence held at x."""
+    TARGET_REACHED = 1
+    """The objective at x is at or below the `TargetValue`."""
+    EARLY_STOPPED = 2
+    """The validation score stopped improving. x is the point with the best score."""
+    COMPLETED = 3
+    """`train` ran all its epochs, and had no tolerance to meet."""
+    MAX_ITER = 4
+    """The iterations or evaluations ran out. x is the best point, or the last under a fixed `lr`."""
+    TIME_LIMIT = 5
+    """The `TimeLimit` passed. x is as for MAX_ITER."""
+    CALLBACK = 6
+    """The callback ended the run. x is as for MAX_ITER."""
+    INTERRUPTED = 7
+    """Ctrl-C ended the run. x is as for MAX_ITER."""
+    STALLED = 8
+    """Progress stopped at a point that could not be shown to be a minimum."""
+    DIVERGED = 9
+    """The iterates or the objective ran away. `minimize` returns the lowest point that it saw."""
+    NON_FINITE = 10
+    """The objective, its gradient or a constraint is NaN or infinite at the start."""
+    WRONG_GRADIENT = 11
+    """The gradient disagrees with the objective at x."""
+    INFEASIBLE = 12
+    """The constraints could not be met. x is where their violation stopped falling."""
+
+
+_SUCCESSES = (Status.CONVERGED, Status.TARGET_REACHED, Status.EARLY_STOPPED, Status.COMPLETED)
+
+
+class Verdict(NamedTuple):
+    status: Status
+    message: str
+
+    @property
+    def success(self) -> bool:
+        return self.status in _SUCCESSES
+
+
+INTERRUPTED = Verdict(Status.INTERRUPTED, "Interrupted. Continue from x to go on.")
+
+
+@dataclass(frozen=True)
+class KKT(Stored):
+    """The residuals of the optimality conditions. Each is a largest magnitude.
+
+    >>> result = ds.minimize(np.square, 0.0, constraints=ds.Equality(lambda x: x - 1))
+    >>> result.kkt.feasibility < 1e-8
+    True
+    """
+
+    stationarity: float
+    """Of the gradient of the Lagrangian, projected where there is a set."""
+    feasibility: float
+    """Of max(g, 0) and h."""
+    complementarity: float
+    """Of α·g."""
+
+    def __getitem__(self, name: str) -> float:
+        value: float = vars(self)[name]
+        return value
+
+
+@dataclass
+class Result(Stored, Mapping[str, Any]):
+    """What `minimize` and `train` return. As in SciPy, it is also a mapping of its fields.
+
+    Examples:
+        >>> result = ds.minimize(lambda x: (x - 2) ** 2, 0.0)
+        >>> result.success, round(float(result["x"]), 6)
+        (True, 2.0)
+    """
+
+    x: Any
+    fun: float
+    """The objective at x, with the `l1` term."""
+    jac: Array | None
+    """The gradient of the caller's function at x, without the `l1` term."""
+    nit: int
+    nfev: int
+    """Calls of the objective, those for finite differences included."""
+    njev: int
+    success: bool
+    status: Status
+    message: str
+    history: History = field(repr=False)
+    multipliers: list[Array] = field(default_factory=list)
+    """One array for each constraint, in their order. SciPy's forms give one, as SLSQP does."""
+    dual_value: float | None = None
+    """The Lagrangian at x and the multipliers. For a convex problem, it bounds the optimum."""
+    kkt: KKT | None = None
+
+    def covariance(self) -> Array:
+        """The inverse of the Hessian at x, as an (n, n) matrix over the flattened variables.
+
+        If the objective is a negative log-likelihood, this is the covariance of the estimate. The
+        Hessian is the caller's, or else comes from 2n gradients. Under bounds and constraints it
+        is that of the Lagrangian, on the space that the active ones leave free, so a variable at
+        a bound has no variance.
+
+        Raises:
+            numpy.linalg.LinAlgError: If that Hessian is not positive definite.
+
+        Examples:
+            >>> ds.minimize(lambda x: x @ x / 8, [1.0, 2.0]).covariance().round(3) + 0
+            array([[4., 0.],
+                   [0., 4.]])
+        """
+        compute: Callable[[], Array] | None = vars(self).get("_covariance")
+        if compute is None:
+            raise ValueError(
+                "this result does not hold its objective: covariance() needs one that minimize "
+                "has just returned, and not one from train, a copy or a pickle"
+            )
+        return compute()
+
+    @property
+    def hess_inv(self) -> Any:
+        """L-BFGS's rough model of the inverse Hessian. `covariance()` is the accurate one.
+
+        As in SciPy, it is a matrix for "BFGS", and an operator with `todense()` for "L-BFGS-B".
+        """
+        if "hess_inv" not in vars(self):
+            if "_secants" not in vars(self):
+                raise AttributeError("only L-BFGS without constraints gives hess_inv")
+            from scipy.optimize import LbfgsInvHessProduct
+
+            steps, changes, is_dense = vars(self)["_secants"]
+            operator = LbfgsInvHessProduct(
+                *(np.reshape(rows, (-1, np.size(self.x))) for rows in (steps, changes))
+            )
+            self.hess_inv = operator.todense() if is_dense else operator
+        return vars(self)["hess_inv"]
+
+    @hess_inv.setter
+    def hess_inv(self, value: Any) -> None:
+        vars(self)["hess_inv"] = value
+
+    def __getitem__(self, name: str) -> Any:
+        return self.hess_inv if name == "hess_inv" and name in self else vars(self)[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in list(self)
+
+    def __iter__(self) -> Iterator[str]:
+        names = [name for name in vars(self) if not name.startswith("_")]
+        return iter(names + ["hess_inv"] * ("_secants" in vars(self) and "hess_inv" not in names))
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def _to_data(self) -> dict[str, Any]:
+        data = {name: value for name, value in vars(self).items() if name != "_covariance"}
+        if "_secants" in data:
+            data.pop("hess_inv", None)
+        return data

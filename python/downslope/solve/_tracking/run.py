@@ -1,0 +1,50 @@
+"""All that outlives one descent: the count, the history, and the point to return."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from downslope.solve._problem.objective import Objective
+from downslope.solve._problem.point import Point
+from downslope.solve._tracking.monitor import Monitor
+from downslope.solve._tracking.result import Status, Verdict
+from downslope.solve._tracking.watch import Callback, Iterate, call_back
+
+
+@dataclass
+class Run:
+    objective: Objective
+    monitor: Monitor
+    max_iter: int
+    callback: Callback | None = None
+    advance_bar: Callable[..., None] | None = None
+    nit: int = 0
+    point: Point | None = field(default=None, repr=False)
+
+    def observe(self, point: Point) -> Verdict | None:
+        return self.report(point, point.figures(), point.is_feasible)
+
+    def report(self, point: Point, row: dict[str, float], is_feasible: bool) -> Verdict | None:
+        """Record an iterate. Returns a verdict if a rule or the callback ends the run."""
+        before, self.point = self.point, point
+        if before is not None:
+            self.nit += 1
+            row["step_norm"] = point.distance_from(before)
+            if self.advance_bar:
+                self.advance_bar(fun=row["fun"], grad_norm=row["grad_norm"])
+        x = self.objective.shaped(point.x) if self.monitor._early else None
+        row["nfev"] = nfev = self.objective.nfev
+        verdict = self.monitor._record(row, x, admissible=is_feasible)
+        if self.callback and before is not None:
+            x = self.objective.shaped(point.x)
+            iterate = Iterate(x, row["fun"], self.nit, nfev, row["grad_norm"])
+            verdict = call_back(self.callback, iterate) or verdict
+        return verdict
+
+    def exhausted(self) -> Verdict | None:
+        if self.nit < self.max_iter:
+            return None
+        return Verdict(
+            Status.MAX_ITER,
+            f"The run reached max_iter={self.max_iter} without converging. Raise it, or continue "
+            "from x; ds.diagnostics.condition_number shows whether rescaling would help.",
+        )
