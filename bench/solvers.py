@@ -3,13 +3,16 @@
 import time
 import warnings
 from functools import partial
+from multiprocessing import get_context
+from typing import NamedTuple
 
 import numpy as np
 from scipy import optimize
+from threadpoolctl import threadpool_limits
 
 import downslope as ds
+from bench import cutest, nist
 from bench.harness import OURS, Bar, Contender, Table, Workload
-from bench.problems import CONSTRAINED, UNCONSTRAINED, derivative
 
 
 class TimedRosenbrock:
@@ -60,51 +63,124 @@ def large_lbfgs(n=10**6, target=1e-12):
     return {OURS: partial(build, ours), "SciPy L-BFGS-B": partial(build, scipy)}
 
 
-def with_scipy(problem, method, **options):
-    functions = {"ineq": problem.at_least_zero, "eq": problem.zero}
-    constraints = [{"type": k, "fun": f, "jac": derivative(f)} for k, f in functions.items() if f]
+SOLVED = 1e-5  # Of the best value that any contender found, or absolute below 1.
+STATIONARY = 1e-3  # The relative gradient beyond which an unsolved problem's success is false.
+SCIPYS_DEFAULT = {"unconstrained": "BFGS", "bounds": "L-BFGS-B", "constraints": "SLSQP"}
+CONTENDERS = {
+    OURS: partial(ds.minimize, max_evaluations=5000),
+    "SciPy": optimize.minimize,
+    "SciPy, `tol=1e-12`": partial(optimize.minimize, tol=1e-12, options={"maxiter": 1000}),
+}
+
+
+class Outcome(NamedTuple):
+    value: float
+    violation: float
+    gradient: float
+    success: bool
+    values: int
+    gradients: int
+
+
+def outcomes(name):
+    """Each contender's outcome on one problem, or None if it has too many terms."""
+    with warnings.catch_warnings(action="ignore"), threadpool_limits(1):
+        if (problem := cutest.Problem(name)).terms > cutest.MOST_TERMS:
+            return None
+        results = []
+        for minimize in CONTENDERS.values():
+            try:
+                result = problem.solve(minimize)
+                judged = *problem.judge(result.x), bool(result.success)
+            except (ArithmeticError, ValueError):  # Some problems raise outside their domain.
+                judged = np.inf, np.inf, np.inf, False
+            results.append(Outcome(*judged, problem.values, problem.gradients))
+        return results
+
+
+def cutest_counts():
+    kinds = cutest.catalogue()
+    with get_context("spawn").Pool() as pool:
+        runs = dict(zip(kinds, pool.map(outcomes, kinds, chunksize=1), strict=True))
+    yield "problems", "method", "solved", "false successes", "values", "gradients"
+    for kind, default in SCIPYS_DEFAULT.items():
+        table = np.array([run for name, run in runs.items() if run and kinds[name] == kind])
+        value, violation, gradient, success, values, gradients = np.moveaxis(table, 2, 0)
+        is_feasible = (violation <= cutest.FEASIBLE) & np.isfinite(value)
+        best = np.min(value, axis=1, keepdims=True, initial=np.inf, where=is_feasible)
+        solved = is_feasible & (value <= best + SOLVED * np.maximum(np.abs(best), 1))
+        false = (success > 0) & ~solved & ~(is_feasible & (gradient <= STATIONARY))
+        for k, name in enumerate(CONTENDERS):
+            ratios = (np.median(n[:, k] / np.maximum(n[:, 1], 1)) for n in (values, gradients))
+            counts = f"{solved[:, k].sum()} of {len(table)}", false[:, k].sum()
+            yield (
+                kind,
+                name.replace("SciPy", f"SciPy {default}"),
+                *counts,
+                *(f"{r:.2f}" for r in ratios),
+            )
+
+
+def cutest_overhead(most_terms=100, most_iterations=300):
+    """The time of a whole call, less that of the problem's functions, over its iterations."""
+    options, times = {"maxiter": most_iterations}, {"unconstrained": [], "bounds": []}
+    contenders = ds.minimize, partial(optimize.minimize, method="L-BFGS-B")
+
+    def own_time(problem, minimize):
+        began = time.perf_counter()
+        result = problem.solve(minimize, options=options)
+        return (time.perf_counter() - began - problem.seconds) / max(result.get("nit", 1), 1)
+
     with warnings.catch_warnings(action="ignore"):
-        return optimize.minimize(
-            problem.fun,
-            problem.start,
-            method=method,
-            jac=derivative(problem.fun),
-            bounds=problem.bounds and optimize.Bounds(*problem.bounds),
-            constraints=constraints,
-            **options,
+        for name, kind in cutest.catalogue().items():
+            if kind in times and (problem := cutest.Problem(name)).terms <= most_terms:
+                times[kind].append(
+                    np.min([[own_time(problem, m) for m in contenders] for _ in range(4)], axis=0)
+                )
+    yield "problems", "downslope, µs", "SciPy L-BFGS-B, µs", "median ratio"
+    for kind, pairs in times.items():
+        ours, theirs = 1e6 * np.transpose(pairs)
+        medians = (
+            f"{np.median(ours):.0f}",
+            f"{np.median(theirs):.0f}",
+            f"{np.median(ours / theirs):.2f}",
         )
+        yield f"{kind}, {len(pairs)}", *medians
 
 
-def solved_counts():
-    def ours(method):
-        return f"downslope {method}", lambda problem: problem.solve(method=method)
-
-    def scipy(method):
-        tight = {"tol": 1e-12, "options": {"maxiter": 20_000}}
-        yield f"SciPy {method}", partial(with_scipy, method=method)
-        yield f"SciPy {method}, `tol=1e-12`", partial(with_scipy, method=method, **tight)
-
-    suites = {
-        "Moré-Garbow-Hillstrom": (
-            UNCONSTRAINED,
-            *(ours("lbfgs"), *scipy("L-BFGS-B"), ours("cg"), *scipy("CG")),
-            *(ours("newton"), *scipy("Newton-CG")),
+def nist_counts():
+    """From residuals or their sum of squares alone, to four digits in every parameter."""
+    contenders = {
+        "downslope `least_squares`": (ds.least_squares, False),
+        "SciPy `least_squares`": (optimize.least_squares, False),
+        'SciPy `least_squares`, `method="lm"`': (
+            partial(optimize.least_squares, method="lm"),
+            False,
         ),
-        "Hock-Schittkowski": (CONSTRAINED, ours("auto"), *scipy("SLSQP")),
+        "downslope `minimize`": (ds.minimize, True),
+        "SciPy `minimize`": (optimize.minimize, True),
     }
-    yield "problems", "method", "solved", "false successes", "median values", "median gradients"
-    for suite, (problems, *solvers) in suites.items():
-        for name, solve in solvers:
-            runs = [(problem, solve(problem)) for problem in problems.values()]
-            solved = [problem.is_solved_by(result.x) for problem, result in runs]
-            false = sum(r.success and not ok for (_, r), ok in zip(runs, solved, strict=True))
-            counts = np.median([(result.nfev, result.njev) for _, result in runs], axis=0)
-            yield suite, name, f"{sum(solved)} of {len(runs)}", false, *counts.round().astype(int)
+    problems = [nist.load(name) for name in nist.MODELS]
+    yield "method", "solved", "median calls"
+    for name, (solve, is_summed) in contenders.items():
+        solved, calls = 0, []
+        for problem, start in [(each, start) for each in problems for start in each.starts]:
+
+            def counted(x, problem=problem, is_summed=is_summed, calls=calls):
+                calls[-1] += 1
+                return problem.squares(x) if is_summed else problem.residuals(x)
+
+            calls.append(0)
+            with warnings.catch_warnings(action="ignore"):
+                solved += problem.is_solved_by(solve(counted, start).x)
+        yield name, f"{solved} of {len(calls)}", round(np.median(calls))
 
 
 WORKLOADS = [
     Workload(
         "lbfgs-iteration-10^6", large_lbfgs, [Bar(4)], tolerance=None, slow=True, most_rounds=3
     ),
-    Table("solved-counts", solved_counts),
+    Table("cutest-solved", cutest_counts),
+    Table("cutest-overhead", cutest_overhead),
+    Table("nist-solved", nist_counts, slow=False),
 ]

@@ -311,24 +311,24 @@ def test_sets_by_row_and_of_ones_own():
 @pytest.mark.parametrize(("masked", "scaled"), [(False, False), (True, False), (True, True)])
 def test_the_lbfgs_kernel_applies_the_bfgs_formula(n, masked, scaled, dtype, isa, rng):
     steps, g = rng.standard_normal((4, n), dtype), rng.standard_normal(n)
-    stored = steps, (steps * rng.uniform(0.5, 2, n)).astype(dtype)
-    steps, changes = 3 * np.float64(stored[0]), 5 * np.float64(stored[1])
+    changes = (steps * rng.uniform(0.5, 2, n)).astype(dtype)
+    steps, changes, zero = 4 * np.float64(steps), 8 * np.float64(changes), np.zeros(n)
+    memory = _core.LbfgsMemory(4, n, dtype == np.float64)
+    for step, change in [(g, g), *zip(steps, changes, strict=True), (g, -g)]:
+        memory.learn(step, zero, change, zero, 4, 8)  # The first is dropped, and the last refused.
     free = np.float64((rng.random(n) < 0.7) | (np.arange(n) == 0)) if masked else None
     keep, diagonal = free if masked else 1, rng.uniform(0.5, 2, n) if scaled else np.ones(n)
 
     def inverse(k, v):
-        s, y = keep * steps[k], keep * changes[k]
+        s, y = keep * steps[k % 4], keep * changes[k % 4]
         if k < 0:
             return diagonal * v * (s @ y) / (y @ (diagonal * y))
         inner = inverse(k - 1, v - y * (s @ v) / (s @ y))
         return inner + s * (s @ v - y @ inner) / (s @ y)
 
-    pairs = [
-        (*kept, 3, 5, s @ y, y @ y) for s, y, *kept in zip(steps, changes, *stored, strict=True)
-    ]
     results = []
     for threads in (1, 3):
         ds.set_num_threads(threads)
-        results.append(_core.lbfgs(pairs, g, free, diagonal if scaled else None))
+        results.append(memory.direction(g, free, diagonal if scaled else None))
     assert_array_equal(*results)
     assert_allclose(results[0], -inverse(3, keep * g), atol=1e-12)

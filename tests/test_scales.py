@@ -42,7 +42,12 @@ def test_a_start_that_only_avoids_zero_is_not_a_scale():
 @pytest.mark.parametrize("constraints", [(), ds.Equality(np.sum, np.ones_like)])
 def test_a_start_of_unequal_sizes_does_not_slow_a_well_scaled_problem(constraints, rng):
     start, weights = 10 ** rng.uniform(0, 5, 200), rng.uniform(1, 2, 200)
-    result = ds.minimize(lambda x: (weights @ (x - 1) ** 2, 2 * weights * (x - 1)), start, jac=True, constraints=constraints)
+    result = ds.minimize(
+        lambda x: (weights @ (x - 1) ** 2, 2 * weights * (x - 1)),
+        start,
+        jac=True,
+        constraints=constraints,
+    )
     assert result.success
     assert result.nit < 30
 

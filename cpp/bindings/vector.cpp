@@ -1,6 +1,10 @@
 // The vector kernels, on contiguous float64 arrays of one size.
 #include <pybind11/stl.h>
 
+#include <cmath>
+#include <deque>
+#include <memory>
+
 #include "bindings/arrays.h"
 #include "bindings/module.h"
 #include "kernels/vector_api.h"
@@ -36,40 +40,74 @@ struct Vectors {
 };
 
 using K = VectorKernels;
-using Remembered = std::tuple<py::array, py::array, double, double, double, double>;
 
-bool holds_doubles(const Remembered& pair) {
-  return element_of(std::get<0>(pair)) == Element::float64;
-}
+// The change in x and in the gradient over one step, in arrays that Python can read.
+struct BoundSecant {
+  py::array s, y;
+  Secant data;
 
-Secant checked(const Remembered& pair, bool is_double, std::size_t n) {
-  const auto& [s, y, s_unit, y_unit, sy, yy] = pair;
-  const Element element = real_element(is_double);
-  return {writable(s, element, n), writable(y, element, n), s_unit, y_unit, sy, yy};
-}
+  BoundSecant(std::size_t n, bool is_double)
+      : s(allocate(n, is_double)), y(allocate(n, is_double)) {
+    data = {s.mutable_data(), y.mutable_data(), 1, 1, 0, 0};
+  }
+  static py::array allocate(std::size_t n, bool is_double) {
+    return is_double ? py::array(Vector(n)) : py::array(py::array_t<float>(n));
+  }
+  void measure(py::handle x, py::handle old_x, py::handle g, py::handle old_g) {
+    const Vectors v(s);
+    const bool is_double = s.itemsize() == sizeof(double);
+    data = v.call(&K::secant, v.n, is_double, data, v.in(x), v.in(old_x), v.in(g), v.in(old_g));
+  }
+};
+using SecantHandle = std::shared_ptr<BoundSecant>;
 
-std::pair<double, double> secant(const Remembered& empty, const py::array& x, py::handle old_x,
-                                 py::handle g, py::handle old_g) {
-  const Vectors v(x);
-  const bool is_double = holds_doubles(empty);
-  const Secant pair = v.call(&K::secant, v.n, is_double, checked(empty, is_double, v.n), v.in(x),
-                             v.in(old_x), v.in(g), v.in(old_g));
-  return {pair.sy, pair.yy};
-}
+// The pairs of L-BFGS, oldest first.
+class Memory {
+ public:
+  Memory(std::size_t capacity, std::size_t n, bool is_double)
+      : capacity_(capacity), n_(n), is_double_(is_double) {}
 
-py::object lbfgs(const std::vector<Remembered>& memory, const py::array& g, py::handle free,
-                 py::handle diagonal) {
-  const Vectors v(g);
-  const bool is_double = memory.empty() || holds_doubles(memory[0]);
-  std::vector<Secant> pairs;
-  for (const Remembered& pair : memory) pairs.push_back(checked(pair, is_double, v.n));
-  std::vector<double> scratch(pairs.size());
-  Vector result(v.n);
-  const bool usable =
-      v.call(&K::lbfgs, v.n, is_double, pairs.data(), pairs.size(), v.in(g), v.optional(free),
-             v.optional(diagonal), scratch.data(), result.mutable_data());
-  return usable ? py::object(result) : py::none();
-}
+  // Keeps the step if its curvature is positive. A later call may write over the result's arrays,
+  // which saves the page faults of new ones.
+  SecantHandle learn(py::handle x, py::handle old_x, py::handle g, py::handle old_g, double s_unit,
+                     double y_unit) {
+    const SecantHandle pair = spare_ ? spare_ : std::make_shared<BoundSecant>(n_, is_double_);
+    pair->data.s_unit = s_unit, pair->data.y_unit = y_unit;
+    pair->measure(x, old_x, g, old_g);
+    spare_ = pair;
+    if (pair->data.sy > 0 && std::isfinite(pair->data.yy)) {
+      pairs_.push_back(std::move(spare_));
+      if (pairs_.size() > capacity_) {
+        spare_ = pairs_.front();
+        pairs_.pop_front();
+      }
+    }
+    return pair;
+  }
+
+  py::object direction(const py::array& g, py::handle free, py::handle diagonal) const {
+    const Vectors v(g);
+    if (v.n != n_) throw py::value_error("the gradient has the wrong size");
+    std::vector<Secant> pairs;
+    pairs.reserve(pairs_.size());
+    for (const SecantHandle& pair : pairs_) pairs.push_back(pair->data);
+    std::vector<double> scratch(pairs.size());
+    Vector result(n_);
+    const bool usable =
+        v.call(&K::lbfgs, n_, is_double_, pairs.data(), pairs.size(), v.in(g), v.optional(free),
+               v.optional(diagonal), scratch.data(), result.mutable_data());
+    return usable ? py::object(result) : py::none();
+  }
+
+  void clear() { pairs_.clear(); }
+  const std::deque<SecantHandle>& pairs() const { return pairs_; }
+
+ private:
+  std::size_t capacity_, n_;
+  bool is_double_;
+  std::deque<SecantHandle> pairs_;
+  SecantHandle spare_;
+};
 
 // The face at x, with the arrays that it points to.
 class BoundFace {
@@ -141,8 +179,34 @@ void bind_vectors(py::module_& module) {
     const Vectors v(x);
     return v.make(&K::multiply, v.n, v.in(x), v.in(y));
   });
-  module.def("secant", &secant);
-  module.def("lbfgs", &lbfgs);
+  // What each iterate is asked for: ‖g‖₂, max |gᵢ|·max(|xᵢ|, scaleᵢ) and max |xᵢ|.
+  module.def("norms", [](const py::array& g, py::handle x, py::handle scales) {
+    const Vectors v(g);
+    return std::tuple(v.call(&K::distance, v.n, v.in(g), nullptr),
+                      v.call(&K::peak, v.n, v.in(g), v.in(x), v.optional(scales)),
+                      v.call(&K::peak, v.n, v.in(x), nullptr, nullptr));
+  });
+
+  py::class_<BoundSecant, SecantHandle>(module, "Secant")
+      .def(py::init([](const py::array& x, py::handle old_x, py::handle g, py::handle old_g) {
+        const auto pair = std::make_shared<BoundSecant>(x.size(), true);
+        pair->measure(x, old_x, g, old_g);
+        return pair;
+      }))
+      .def_readonly("s", &BoundSecant::s)
+      .def_readonly("y", &BoundSecant::y)
+      .def_property_readonly(
+          "units",
+          [](const BoundSecant& pair) { return std::pair(pair.data.s_unit, pair.data.y_unit); })
+      .def_property_readonly("products", [](const BoundSecant& pair) {
+        return std::pair(pair.data.sy, pair.data.yy);
+      });
+  py::class_<Memory>(module, "LbfgsMemory")
+      .def(py::init<std::size_t, std::size_t, bool>())
+      .def("learn", &Memory::learn)
+      .def("direction", &Memory::direction)
+      .def("clear", &Memory::clear)
+      .def("pairs", &Memory::pairs);
 
   py::class_<BoundFace>(module, "Face")
       .def(py::init<const py::array&, py::handle, py::handle, py::handle, double, py::object>())

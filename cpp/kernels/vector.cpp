@@ -7,7 +7,7 @@ namespace downslope::DOWNSLOPE_ISA {
 namespace {
 
 // These take an instruction or two for each value, which is a quarter of a step's work at most.
-int vector_workers(size_t n) { return workers_for(n / 4); }
+int vector_workers(size_t n) { return n <= kSegmentUnit ? 1 : workers_for(n / 4); }
 
 using In = const double*;
 

@@ -44,7 +44,7 @@ def covariance(point: Point) -> Array:
     reduced = basis.T @ hessian @ basis
     values, vectors, scaling = equilibrated_eigenvalues(reduced)
     asymmetry = np.linalg.norm((reduced - reduced.T) * scaling * scaling[:, None], 2)
-    error = max(asymmetry, values.size * problem.hessian_accuracy)
+    error = max(float(asymmetry), values.size * problem.hessian_accuracy)
     if not values[0] > _ERROR_MULTIPLE * error:
         raise np.linalg.LinAlgError(
             f"the Hessian at x is not positive definite: scaled to a unit diagonal, its least "
@@ -64,6 +64,6 @@ def _free_variables(point: Point) -> Array:
     for move in () if domain.separable else np.diag(_INTERIOR_STEP * point.sizes):
         if not all(np.array_equal(domain.nearest(end), end) for end in (x + move, x - move)):
             raise ValueError(
-                "covariance() cannot follow the edge of this set; state it as bounds and constraints"
+                "covariance() cannot follow the edge of this set; use bounds and constraints"
             )
     return np.asarray(is_free)

@@ -239,8 +239,6 @@ def _keep_secants(result: Result, method: Method, request: Request) -> None:
     is_dense = request.hess_inv_is_dense
     if is_dense is None and result.x.size > _MOST_HESS_INV_VARIABLES:
         return
-    pairs = method.secants()
-    steps = [pair.s if pair.s_unit == 1 else pair.s * np.float64(pair.s_unit) for pair in pairs]
-    changes = [pair.y if pair.y_unit == 1 else pair.y * np.float64(pair.y_unit) for pair in pairs]
+    pairs = [(pair.s, pair.y, *pair.units) for pair in method.secants()]
     is_dense = request.project is None if is_dense is None else is_dense
-    vars(result)["_secants"] = steps, changes, is_dense
+    vars(result)["_secants"] = pairs, is_dense

@@ -158,12 +158,12 @@ def least_squares(
     )
     monitor, limit = _driver.prepare(problem, request), max_nfev if max_iter is None else max_iter
     total = None if limit is None else integer("max_iter", limit)
-    watcher = None if check_callback(callback) is None else adapt_callback(callback, False)
+    watcher = None if (given := check_callback(callback)) is None else adapt_callback(given, False)
     run = Run(problem, monitor, _driver.MAX_ITER if total is None else total, watcher)
-    method_ = LevenbergMarquardt(problem.scales)
+    steps = LevenbergMarquardt(problem.scales)
 
     point, verdict = _driver.run_to_end(
-        lambda: solve_unconstrained(problem.start_at(domain.nearest(x)), method_, run),
+        lambda: solve_unconstrained(problem.start_at(domain.nearest(x)), steps, run),
         lambda: problem.incumbent,
         run,
         flag("progress", progress) or bool(verbose),

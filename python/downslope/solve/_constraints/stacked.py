@@ -17,8 +17,8 @@ from downslope.solve._problem.scales import estimate_scales, weighted_maxima
 
 # A constraint cannot be met more exactly than this many units of rounding of its terms.
 _ROUNDING_UNITS = 16
-# Where a constraint's gradient vanishes, its magnitude is this share of the distance to its limit, or of the
-# magnitude that it had at the start.
+# Where a constraint's gradient vanishes, its magnitude is this share of the distance to its limit,
+# or of the magnitude that it had at the start.
 _SHARE_OF_DISTANCE, _SHARE_OF_FIRST = 1e-2, 1e-4
 # Up to this many entries, the first Jacobian is kept as a dense matrix, since it is read often.
 _LARGEST_DENSE_JACOBIAN = 10**6
@@ -80,7 +80,10 @@ class Constraints:
         start, objective = self.start, self.objective
         if not (start.is_finite and start.own.is_finite):
             return False
-        if start.values.size * start.x.size <= _LARGEST_DENSE_JACOBIAN and not np.isfinite(start.jacobian).all():
+        if (
+            start.values.size * start.x.size <= _LARGEST_DENSE_JACOBIAN
+            and not np.isfinite(start.jacobian).all()
+        ):
             return False
         if not objective.scales_are_known:
             own = np.array([start.own.value]), start.own.gradient[None]
@@ -88,6 +91,7 @@ class Constraints:
             objective.set_scales(estimate_scales(start.x, itertools.chain([own], others)))
             for _, block in self.blocks:
                 block.differences.scales = objective.scales
+            start.own.measure()
         self.measure(start)
         self._least_magnitudes = _SHARE_OF_FIRST * self._measured
         return True
@@ -120,13 +124,17 @@ class Constraints:
             terms[rows] = entries @ np.abs(here.x)
             slopes[rows] = weighted_maxima(entries, sizes, 1)
             if with_rates:
-                scaled[rows] = weighted_maxima(entries, np.ones(sizes.size) if scales is None else scales, 1)
+                scaled[rows] = weighted_maxima(
+                    entries, np.ones(sizes.size) if scales is None else scales, 1
+                )
         distances = np.minimum(np.abs(here.values - self.lower), np.abs(here.values - self.upper))
         floor = np.where(distances < np.inf, _SHARE_OF_DISTANCE * distances, 0)
         self._measured = magnitudes = np.fmax(slopes, np.maximum(floor, self._least_magnitudes))
         self.magnitudes = np.where((magnitudes > 0) & (magnitudes < np.inf), magnitudes, 1.0)
         if with_rates:
-            self.rates = np.fmax(scaled, self.magnitudes / np.max(sizes if scales is None else sizes / scales))
+            self.rates = np.fmax(
+                scaled, self.magnitudes / np.max(sizes if scales is None else sizes / scales)
+            )
         rounding = _ROUNDING_UNITS * self.objective.eps * np.where(terms < np.inf, terms, 0)
         self.allowed = self._tolerance * np.minimum(self.magnitudes, 1) + rounding
         self.noise = rounding

@@ -1,4 +1,4 @@
-"""SciPy's way of calling an optimizer, which `minimize`, `scipy_method` and `least_squares` share."""
+"""SciPy's way of calling, which `minimize`, `scipy_method` and `least_squares` share."""
 
 from downslope.solve._dialect.call import method_name, run_request
 from downslope.solve._dialect.callbacks import adapt_callback

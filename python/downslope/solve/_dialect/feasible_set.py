@@ -25,7 +25,7 @@ def box_from_limits(lower: object, upper: object, shape: tuple[int, ...]) -> Box
 
 
 def box_from_bounds(bounds: Any, shape: tuple[int, ...]) -> Box | None:
-    """From a `Bounds`, or from one (lower, upper) pair for each variable, where None is no bound."""
+    """From a `Bounds`, or a (lower, upper) pair for each variable, where None is no bound."""
     if hasattr(bounds, "lb"):
         return box_from_limits(bounds.lb, bounds.ub, shape)
     try:
@@ -47,7 +47,7 @@ def box_from_sides(bounds: Any, shape: tuple[int, ...]) -> Box:
         lower, upper = (bounds.lb, bounds.ub) if hasattr(bounds, "lb") else bounds
     except (TypeError, ValueError):
         raise ValueError(
-            "bounds must be a scipy.optimize.Bounds, or one pair (lower, upper) of numbers or arrays"
+            "bounds must be a scipy.optimize.Bounds, or one pair (lower, upper) of arrays"
         ) from None
     return box_from_limits(lower, upper, shape)
 

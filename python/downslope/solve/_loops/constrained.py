@@ -44,7 +44,8 @@ def solve_constrained(
     """Each further solver takes over if the one before has stalled or found no feasible point."""
     start = constraints.start
     if not constraints.prepare():
-        run.observe(point := without_multipliers(start))
+        point: Point = without_multipliers(start)
+        run.observe(point)
         return point, verdicts.NON_FINITE
     test = GradientTest(start.own)
     for solver in solvers:

@@ -9,6 +9,7 @@ _PROJECTION_UNITS = 1e3
 # The iterates have run away beyond this multiple of their first size, where the start is lost in
 # their rounding, or below this value, which is about to overflow.
 _RUNAWAY_GROWTH, _RUNAWAY_VALUE = 1e20, -1e200
+_DRIFT_GROWTH = 1e6  # Beyond it, the objective may be computed from differences of huge terms.
 # Forward differences have about eight digits, so central ones take over at this relative gradient.
 _CENTRAL_BELOW = 1e-4
 
@@ -24,7 +25,7 @@ class GradientTest:
         self._start: Point | None = start
         scales = start.problem.scales
         extent = max(1 if scales is None else _core.peak(scales), _core.peak(start.x))
-        self._runaway = _RUNAWAY_GROWTH * extent
+        self._runaway, self._drift = _RUNAWAY_GROWTH * extent, _DRIFT_GROWTH * extent
 
     def note_step(self, point: Point) -> None:
         """A start near the minimum has a small gradient, so the first curvature counts in G too."""
@@ -63,5 +64,8 @@ class GradientTest:
             return point.problem.renew(point)
         return point
 
+    def has_drifted(self, point: Point) -> bool:
+        return point.extent > self._drift
+
     def has_run_away(self, point: Point) -> bool:
-        return point.value < _RUNAWAY_VALUE or _core.peak(point.x) > self._runaway
+        return point.value < _RUNAWAY_VALUE or point.extent > self._runaway

@@ -13,7 +13,9 @@ from downslope.solve._tracking.stop import ObjectiveChange, ParameterChange
 
 # Newton's step may rescue a stalled method this often. Beyond that, the method is unfit.
 _MOST_RESCUES = 20
-_GRADIENT_PROGRESS = 0.99  # Where f is level, the gradient must fall to this share to be progress.
+# Where f is level, the gradient must fall to this share to count as progress. One by differences
+# must fall further, since steps that follow its error reduce it too.
+_GRADIENT_PROGRESS, _DIFFERENCES_PROGRESS = 0.99, 0.5
 _DIVERGED_RISE = 1e3  # A fixed rate has diverged once f has risen by this multiple of itself.
 # A rule on the size of the steps has fired too early if the gradient is within this share of the
 # first one, and is not small by this tolerance.
@@ -28,6 +30,9 @@ class _Progress:
     def __init__(self, start: Point) -> None:
         self.best, self.idle = start, 0
         self._goal, self._gradient_norm = start.value - start.noise, start.gradient_norm
+        self._share = (
+            _GRADIENT_PROGRESS if start.problem.gradient_is_exact else _DIFFERENCES_PROGRESS
+        )
 
     def note(self, point: Point) -> None:
         self.idle += 1
@@ -36,7 +41,7 @@ class _Progress:
         if point.value < self._goal:
             self._goal, self.idle = point.value - point.noise, 0
             self._gradient_norm = point.gradient_norm
-        elif point.gradient_norm < _GRADIENT_PROGRESS * self._gradient_norm:
+        elif point.gradient_norm < self._share * self._gradient_norm:
             self._gradient_norm, self.idle = point.gradient_norm, 0
 
 
@@ -59,7 +64,7 @@ class _Descend:
                 if not (outcome.success and (lower := self._lower_point(point))):
                     return point, outcome
                 outcome = lower
-            if test.has_run_away(outcome) or not outcome.is_finite:
+            if not outcome.is_finite or test.has_run_away(outcome):
                 return progress.best, self._explain_runaway(outcome)
             point = outcome
             progress.note(point)

@@ -27,8 +27,12 @@ _FLAT_SHARE, _PLATEAU_DISTANCE, _PLATEAU_BISECTIONS = 1e-5, 1e-2, 20
 # The gradient is compared at eps^0.3 of x on both sides. At a kink, that at x is off their middle
 # by this share of their difference. Near a smooth minimum, the difference is this multiple of it.
 _KINK_STEP_EXPONENT, _OFF_MIDDLE, _SMOOTH_SPAN = 0.3, 0.25, 1e3
+# Where several kinks meet, the difference keeps this share at points that are so much nearer.
+_SAME_JUMP, _NEARER = 0.25, 16
 # Noise beyond this share of the reference is not rounding, and no minimum is claimed through it.
 _MOST_NOISE = 1e-6
+_DRIFT_NOISE = 1e3  # The same, as a multiple of rounding, once x has drifted far from the start.
+_DIFFERENCE_STEPS = 4  # A gradient by differences cannot see a minimum within this many steps.
 _ERROR_DEVIATIONS = 3  # A gradient by differences is zero if it is within this many of its errors.
 # Up to this many variables, a stall is examined with the whole Hessian, at 2n gradients.
 MOST_DENSE_VARIABLES = 50
@@ -118,12 +122,21 @@ def has_kink(point: Point) -> bool:
         return False
     ahead, behind = (problem.gradient_at(end) for end in ends)
     middle, span = _core.combine(0.5, ahead, 0.5, behind), _core.distance(ahead, behind)
-    is_off_middle = not _core.distance(middle, point.gradient) <= _OFF_MIDDLE * span
-    return is_off_middle and not span > _SMOOTH_SPAN * point.gradient_norm
+    if span > _SMOOTH_SPAN * point.gradient_norm:
+        return False
+    if not _core.distance(middle, point.gradient) <= _OFF_MIDDLE * span:
+        return True
+    if not problem.gradient_is_exact:
+        return False  # Differences smooth a kink over about this distance.
+    nearer = (_core.combine(1, x, sign * length / _NEARER, direction) for sign in (1, -1))
+    return _core.distance(*map(problem.gradient_at, nearer)) > _SAME_JUMP * span
 
 
 def is_too_noisy(point: Point, test: GradientTest) -> bool:
     rounding = ROUNDING_UNITS * point.problem.eps * abs(point.own.value)
+    # Down a valley that has no end, it is the growth of x that makes the noise.
+    if test.has_drifted(point) and point.own.noise > _DRIFT_NOISE * rounding:
+        return True
     return point.own.noise > max(
         rounding, _MOST_NOISE * max(test.reference(point), abs(point.value))
     )
@@ -137,6 +150,20 @@ def is_lost_in_noise(point: Point, test: GradientTest) -> bool:
     allowed = _ERROR_DEVIATIONS * problem.gradient_errors(point)
     allowed = allowed + TIGHT_TOLERANCE * test.reference(point) / point.sizes
     return bool(np.all(np.abs(point.projected_gradient) <= allowed))
+
+
+def is_within_reach(point: Point, newton_step: Array) -> bool:
+    """Whether the minimum is nearer than the values, or a gradient by differences, can resolve."""
+    problem = point.problem
+    reach = problem.eps**SHORT_STEP_EXPONENT
+    if not problem.gradient_is_exact:
+        reach = _DIFFERENCE_STEPS * problem.eps ** (1 / 3)
+    if _core.peak(newton_step / problem.lengths(point)) > reach:
+        return False
+    # A step that is short only beside a scale that is too large still promises a real gain.
+    return abs(_core.dot(point.projected_gradient, newton_step)) <= _MOST_NOISE * max(
+        abs(point.value), 1
+    )
 
 
 def examine_stall(point: Point, method: Method, test: GradientTest) -> Point | Verdict:
@@ -165,8 +192,9 @@ def examine_stall(point: Point, method: Method, test: GradientTest) -> Point | V
     is_level = abs(line.start_slope) <= point.noise
     if not is_level and (lower := newton.follow(line)) and lower.value < point.value - point.noise:
         return lower
-    is_near = _core.peak(line.direction / problem.lengths(point)) <= short
-    has_arrived = is_level or is_near or test.holds(point, TIGHT_TOLERANCE)
+    has_arrived = (
+        is_level or is_within_reach(point, line.direction) or test.holds(point, TIGHT_TOLERANCE)
+    )
     if not has_arrived or is_too_noisy(point, test) or has_kink(point):
         return verdicts.STALLED
     return verdicts.AT_PRECISION

@@ -83,7 +83,7 @@ class _Loop:
             if new is None:
                 point, solution, verdict = self._after_stall(point, solution)
                 continue
-            if test.has_run_away(new.own):
+            if new.own.value == -math.inf or test.has_run_away(new.own):
                 return point, verdicts.UNBOUNDED
             if not (is_exact and sqp.use_hessian_at(point.problem.on(new))):
                 sqp.learn(point, new)
@@ -138,8 +138,7 @@ class _Loop:
 
     def _has_arrived(self, point: LagrangianPoint, newton: Solution) -> bool:
         """Whether Newton's step, or what it would gain, is lost in rounding."""
-        short = point.problem.eps**diagnosis.SHORT_STEP_EXPONENT
-        is_near = _core.peak(newton.step / point.sizes) <= short
+        is_near = diagnosis.is_within_reach(point, newton.step)
         is_level = abs(_core.dot(point.projected_gradient, newton.step)) <= point.noise
         return (
             point.is_feasible

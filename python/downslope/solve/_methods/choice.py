@@ -2,6 +2,7 @@
 
 import functools
 import math
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -113,7 +114,7 @@ def _direction(name: str, size: int, options: Mapping[str, Any]) -> Callable[[],
     if name == "lbfgs":
         default = _MEMORY_IF_FEW if size <= _FEW_VARIABLES else _MEMORY
         memory = integer("memory", options.get("memory", default), at_least=1)
-        return functools.partial(LimitedMemoryBfgs, memory)
+        return functools.partial(LimitedMemoryBfgs, min(memory, sys.maxsize), size)
     if name == "newton":
         default = min(_PRODUCTS_PER_VARIABLE * size + _SPARE_PRODUCTS, _MOST_PRODUCTS)
         most = integer("max_cg", options.get("max_cg", default), at_least=1)

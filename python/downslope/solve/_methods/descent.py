@@ -106,7 +106,7 @@ class Descent(Method):
         return self._direction.secants()
 
     def _note_curvature(self, point: Point, secant: Secant) -> None:
-        squares, problem = secant.yy, point.problem
+        (curvature, squares), problem = secant.products, point.problem
         if problem.metric is not None:
             self._metric = problem.metric
         if self._metric is not None and problem.scales is not None:
@@ -115,23 +115,23 @@ class Descent(Method):
                 self._evidence += evidence_for(problem.scales, step, change)
                 problem.metric = self._metric if self._evidence > 0 else None
             if problem.metric is not None:
-                squares = _core.distance(change * problem.scales) * secant.y_unit
+                squares = _core.distance(change * problem.scales) * secant.units[1]
                 squares *= squares
-        if secant.sy > 0 and squares > 0:
-            self._inverse_curvature = secant.sy / squares
+        if curvature > 0 and squares > 0:
+            self._inverse_curvature = curvature / squares
 
     def _gradient_length(self, point: Point) -> float:
         return self._inverse_curvature or self._first_share * first_length(point)
 
     def _free(self, point: Point) -> Array | None:
-        if not point.gradient_norm and point.face:
-            return point.face.free(0, point.scaled_gradient)
+        is_stationary = point.gradient_norm == 0  # Reading it chooses the face.
         if point.face is None:
             return None
-        return point.face.free(self._gradient_length(point), point.scaled_gradient)
+        length = 0 if is_stationary else self._gradient_length(point)
+        return point.face.free(length, point.scaled_gradient)
 
     def _restricted(self, point: Point, direction: Array) -> Line:
-        if point.face:
+        if point.face is not None:
             length = self._gradient_length(point)
             point.face.restrict_direction(length, point.scaled_gradient, direction)
         return Line(point, direction)

@@ -1,9 +1,8 @@
 """Which way to go from a point. How far is a line search's business."""
 
-import collections
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import TypeAlias
 
 import numpy as np
 
@@ -25,27 +24,8 @@ _SADDLE_RESIDUAL, _MOST_SADDLE_PRODUCTS = 1e-3, 100
 _LEAST_EIGENVALUE = 1e-15
 
 
-class Secant(NamedTuple):
-    """The change in x and in the gradient over one step, in these units, with s·y and y·y."""
-
-    s: Array
-    y: Array
-    s_unit: float = 1.0
-    y_unit: float = 1.0
-    sy: float = 0.0
-    yy: float = 0.0
-
-    @classmethod
-    def empty(cls, size: int, dtype: type = np.float64) -> "Secant":
-        return cls(np.empty(size, dtype), np.empty(size, dtype))
-
-    def between(self, old: Point, new: Point) -> "Secant":
-        """Writes over these arrays."""
-        pair = self
-        if self.s.dtype == np.float32:
-            pair = self._replace(s_unit=new.distance_from(old), y_unit=old.gradient_norm)
-        sy, yy = _core.secant(pair, new.x, old.x, new.gradient, old.gradient)
-        return pair._replace(sy=sy, yy=yy)
+# The change in x and in the gradient over one step: s and y in their `units`, with s·y and y·y.
+Secant: TypeAlias = _core.Secant
 
 
 def _restricted(vector: Array, free: Array | None) -> Array:
@@ -54,7 +34,7 @@ def _restricted(vector: Array, free: Array | None) -> Array:
 
 def scaled_norm(point: Point) -> float:
     """The norm of the projected gradient with respect to the scaled variables."""
-    if point.problem.metric is None:
+    if point.problem.metric is None or point.problem.scales is None:
         return point.gradient_norm
     return _core.distance(_core.multiply(point.projected_gradient, point.problem.scales))
 
@@ -70,7 +50,7 @@ class Direction:
 
     def learn(self, old: Point, new: Point) -> Secant:
         """Take note of the step that was made."""
-        return Secant.empty(new.x.size).between(old, new)
+        return Secant(new.x, old.x, new.gradient, old.gradient)
 
     def forget(self) -> None:
         """Start afresh, after a direction that led nowhere."""
@@ -105,7 +85,7 @@ class ConjugateGradient(Direction):
         return self._direction
 
     def learn(self, old: Point, new: Point) -> Secant:
-        secant = Secant.empty(new.x.size).between(old, new)
+        secant = Secant(new.x, old.x, new.gradient, old.gradient)
         self._y = secant.y
         return secant
 
@@ -118,33 +98,28 @@ class LimitedMemoryBfgs(Direction):
 
     is_scaled = True
 
-    def __init__(self, memory: int) -> None:
-        self._pairs: collections.deque[Secant] = collections.deque(maxlen=memory)
-        self._spare: Secant | None = None  # Reused, which saves the page faults of new arrays.
+    def __init__(self, memory: int, size: int) -> None:
+        # Single precision halves the traffic. It changes the direction a little, and no result.
+        self._is_double = size <= _LARGE
+        self._memory = _core.LbfgsMemory(memory, size, self._is_double)
 
     def propose(self, point: Point, free: Array | None) -> Array | None:
-        return _core.lbfgs(list(self._pairs), point.projected_gradient, free, point.problem.metric)
+        return self._memory.direction(point.projected_gradient, free, point.problem.metric)
 
     def learn(self, old: Point, new: Point) -> Secant:
-        # Single precision halves the traffic. It changes the direction a little, and no result.
-        size, dtype = new.x.size, np.float32 if new.x.size > _LARGE else np.float64
-        secant = (self._spare or Secant.empty(size, dtype)).between(old, new)
-        self._spare = secant
-        if secant.sy > 0 and secant.yy < math.inf:
-            self._spare = self._pairs[0] if len(self._pairs) == self._pairs.maxlen else None
-            self._pairs.append(secant)
-        return secant
+        units = (1.0, 1.0) if self._is_double else (new.distance_from(old), old.gradient_norm)
+        return self._memory.learn(new.x, old.x, new.gradient, old.gradient, *units)
 
     def forget(self) -> None:
-        self._pairs.clear()
+        self._memory.clear()
 
     def secants(self) -> list[Secant]:
-        return list(self._pairs)
+        return self._memory.pairs()
 
     def negative_curvature(self, point: Point, free: Array | None) -> Array | None:
         if point.own is not point:
             return None  # The rounds of the augmented Lagrangian would each pay for the search.
-        steps = [pair.s for pair in self._pairs]
+        steps = [pair.s for pair in self.secants()]
         return missed_negative_curvature(point, steps, None if free is None else free == 0)
 
 

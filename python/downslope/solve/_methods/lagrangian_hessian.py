@@ -49,7 +49,9 @@ class DampedBfgs:
         initial = self._initial
         if self._scales is not None:
             self._evidence += evidence_for(self._scales, steps[-1], changes[-1])
-            initial = initial if self._evidence >= 0 else np.eye(len(initial)) * initial.diagonal().min()
+            initial = (
+                initial if self._evidence >= 0 else np.eye(len(initial)) * initial.diagonal().min()
+            )
         curvatures = np.einsum("ki,ki->k", steps, changes)
         if self._is_a_guess and (convex := np.flatnonzero(curvatures > 0)).size:
             step = steps[convex[-1]]  # The guess is scaled to fit it (Oren and Luenberger, 1974).

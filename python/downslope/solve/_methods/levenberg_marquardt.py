@@ -112,7 +112,7 @@ class LevenbergMarquardt(Method):
                 break
             step = velocity if is_straight else self._accelerated(model, velocity, image)
             if step is not None:
-                trial = point.problem.at(_within_bounds(point, step))
+                trial: Point = point.problem.at(_within_bounds(point, step))
                 gain = (point.value - trial.value) / predicted
                 if gain > _SUFFICIENT_DECREASE and trial.is_finite:
                     self._damping *= max(1 / _MOST_RELIEF, 1 - (2 * min(gain, 1) - 1) ** 3)

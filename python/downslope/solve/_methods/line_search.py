@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -38,9 +38,7 @@ class Step(Stored):
     """Whether the search's conditions hold at this length."""
 
 
-class _Found(NamedTuple):
-    length: float
-    satisfied: bool
+_Found: TypeAlias = tuple[float, bool]  # A length, and whether the conditions hold there.
 
 
 class _Search(Stored):
@@ -89,9 +87,9 @@ class Armijo(_Search):
         shortest = t * SHORTEST_SHARE
         while t > shortest:
             if line.change(t) <= self.sufficient_decrease * t * line.start_slope:
-                return _Found(t, True)
+                return t, True
             t *= self.shrink
-        return _Found(0.0, False)
+        return 0.0, False
 
 
 @dataclass(frozen=True)
@@ -113,12 +111,12 @@ class Goldstein(_Search):
             elif change < (1 - self.sufficient_decrease) * tangent:
                 short = t
             else:
-                return _Found(t, True)
+                return t, True
             if long == math.inf:
                 t *= _EXPANSION
             else:
                 t = (short + long) / 2 if short else long / _EXPANSION
-        return _Found(short, False)
+        return short, False
 
 
 class _Trial(NamedTuple):
@@ -167,13 +165,13 @@ class Wolfe(_Search):
         for _ in range(line.most_trials):
             change, before = line.change(t), best
             if change == -math.inf:
-                return _Found(t, False)
+                return t, False
             if change > self.sufficient_decrease * t * line.start_slope or change >= best.change:
                 far = _Trial(t, change, line.known_slope(t))
             elif not math.isfinite(slope := line.slope(t)):
                 far = _Trial(t, math.inf, slope)
             elif (abs(slope) if self.strong else -slope) <= -self.curvature * line.start_slope:
-                return _Found(t, True)
+                return t, True
             else:
                 best = _Trial(t, change, slope)
                 far = before if slope * (t - before.t) > 0 else far
@@ -187,7 +185,7 @@ class Wolfe(_Search):
                 share = _interpolate(best, far) if far.change < math.inf else _SHARE_IF_NOT_FINITE
                 share = max(share, _LEAST_SHARE if best.t else _LEAST_FIRST_SHARE)
                 t = best.t + (far.t - best.t) * min(share, _MOST_SHARE)
-        return _Found(best.t, False)
+        return best.t, False
 
 
 @dataclass(frozen=True)
@@ -211,11 +209,11 @@ class Exact(_Search):
                     line.slope, short, t, xtol=1e-300, rtol=self.tol, full_output=True, disp=False
                 )
                 if line.change(root) <= lowest and root > 0:
-                    return _Found(root, True)
+                    return root, True
                 long = t = root or t  # That root lies beyond a hump.
             elif change < lowest and not math.isnan(slope):
                 short, lowest = t, change
             else:
                 long = t
             t = _EXPANSION * t if long == math.inf else (short + long) / 2
-        return _Found(short, False)
+        return short, False

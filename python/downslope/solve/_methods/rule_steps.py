@@ -44,7 +44,7 @@ class RuleSteps(Method):
 
 
 class TunedRuleSteps(RuleSteps):
-    """The same with no rate given: it starts large, and is halved whenever the objective stops falling."""
+    """The same with a rate of our own, which is halved whenever the objective stops falling."""
 
     lr_is_given = False
 

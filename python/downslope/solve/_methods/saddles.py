@@ -32,6 +32,8 @@ def missed_negative_curvature(
     """
     if point.x.size > _MOST_VARIABLES or not point.problem.gradient_is_exact:
         return None
+    if is_held is not None and is_held.all():
+        return None
     sizes, missed = point.sizes, np.eye(point.x.size)
     held = missed[:0] if is_held is None else missed[is_held]
     moves = np.array(steps).reshape(-1, sizes.size) / sizes

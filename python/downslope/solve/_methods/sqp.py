@@ -141,7 +141,7 @@ class Sqp:
     def _corrected(
         self, here: Evaluation, solution: Solution, trial: Evaluation, goal: float
     ) -> Evaluation | None:
-        """Where only the constraints' curvature spoils a full step, return to them and try again."""
+        """Where only the constraints' curvature spoils a full step, step back onto them."""
         if not trial.is_finite:
             return None
         second = self._subproblem.correct(here, self.model.matrix, solution, trial)

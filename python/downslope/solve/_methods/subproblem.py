@@ -63,7 +63,7 @@ class Subproblem:
     def correct(
         self, here: Evaluation, hessian: Array, first: Solution, trial: Evaluation
     ) -> Solution | None:
-        """The second-order correction: the step for the constraints as they were found at `trial`."""
+        """The second-order correction: the step for the constraints as they are at `trial`."""
         values = trial.values - here.jacobian @ (trial.x - here.x)
         caps = np.full(values.size, np.inf) if first.penalties is None else first.penalties
         return self._solve(here, hessian, values, caps)

@@ -24,8 +24,6 @@ def flat_start(name: str, x: object) -> tuple[Array, tuple[int, ...]]:
 
 def flat_like(name: str, value: object, shape: tuple[int, ...]) -> Array:
     """A flat float64 copy of what should have this shape. The caller may reuse its own array."""
-    if type(value) is np.ndarray and value.shape == shape and value.dtype == np.float64:
-        return value.flatten()
     if value is None:
         raise TypeError(f"{name} is None; is a return statement missing?")
     array, size = real_array(name, value), math.prod(shape)

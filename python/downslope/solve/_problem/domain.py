@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from downslope import _core
-from downslope._engine.checks import Array, number, packed
+from downslope._engine.checks import Array, number
 from downslope._engine.own_sets import nearest_point
 from downslope._engine.sets import ConvexSet, check_set, is_box
 from downslope.optimizers import SGD
@@ -33,15 +33,20 @@ class Domain:
             return
         if project is not None:
             check_set(project)
-        self._buffer = np.zeros(shape)
-        self._stepper = SGD(self._buffer, project=project, l1=l1, on_nonfinite="propagate")
+        self._stepper = None if self._fits_plainly(project) else self._new_stepper()
         if isinstance(project, Box):
             bounds = project.lower, project.upper
         else:
             bounds = 0 if isinstance(project, Simplex) else -math.inf, math.inf
-        self.lower, self.upper = (
-            packed(np.broadcast_to(bound, shape), np.float64).ravel() for bound in bounds
-        )
+        self.lower, self.upper = (np.full(shape, bound, np.float64).ravel() for bound in bounds)
+
+    def _fits_plainly(self, project: ConvexSet | None) -> bool:
+        """Otherwise the stepper is made at once, since it checks the set against x's shape."""
+        limits = (project.lower, project.upper) if isinstance(project, Box) else None
+        return limits is not None and all(np.shape(limit) in ((), self.shape) for limit in limits)
+
+    def _new_stepper(self) -> SGD:
+        return SGD(np.zeros(self.shape), project=self.project, l1=self.l1, on_nonfinite="propagate")
 
     def penalty(self, x: Array) -> float:
         if not self.l1:
@@ -52,16 +57,19 @@ class Domain:
     def nearest(self, x: Array) -> Array:
         if self.project is None:
             return x
+        if self.separable and self.lower is not None and self.upper is not None:
+            return np.asarray(np.minimum(np.maximum(x, self.lower), self.upper))
         return nearest_point(self.project, x.reshape(self.shape)).ravel()
 
     def proximal_step(self, x: Array, gradient: Array, length: float) -> Array:
         """The least of gradient·z + ‖z - x‖² / (2·length) + l1·‖z‖₁ over the set."""
         if self.plain:
             return _core.combine(1, x, -length, gradient)
-        self._buffer[...] = x.reshape(self.shape)
-        self._stepper.lr = length
-        self._stepper.step(gradient.reshape(self.shape))
-        return self._buffer.flatten()
+        stepper = self._stepper = self._stepper or self._new_stepper()
+        weights: Array = stepper.params
+        weights[...], stepper.lr = x.reshape(self.shape), length
+        stepper.step(gradient.reshape(self.shape))
+        return weights.flatten()
 
     def face(self, x: Array, gradient: Array) -> _core.Face | None:
         if self.lower is None or self.upper is None or not self.separable:

@@ -19,8 +19,16 @@ _GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
 
 def generic_direction(size: int) -> Array:
     """Fixed entries between ½ and 1 in size, of both signs and without any symmetry."""
+    return _FIRST_ENTRIES[:size] if size <= _FIRST_ENTRIES.size else _golden_sequence(size)
+
+
+def _golden_sequence(size: int) -> Array:
     centred = np.arange(1, size + 1) * _GOLDEN_RATIO % 1 - 0.5
     return np.asarray(centred + np.copysign(0.5, centred))
+
+
+_FIRST_ENTRIES = _golden_sequence(128)  # Small problems would spend longer on these than on a step.
+_FIRST_ENTRIES.flags.writeable = False
 
 
 def inward(x: Array, move: Array, lower: Array | None, upper: Array | None) -> Array:
@@ -29,6 +37,8 @@ def inward(x: Array, move: Array, lower: Array | None, upper: Array | None) -> A
         return move
     below, above = x - lower, upper - x
     leaves = (move > above) | (-move > below)
+    if not leaves.any():
+        return move
     turned = np.where(leaves, np.copysign(move, above - below), move)
     return np.asarray(np.minimum(np.maximum(turned, -below), above))
 

@@ -79,6 +79,7 @@ class Objective(Problem):
         point = self.at(x)
         if not self.scales_are_known and point.is_finite:
             self.set_scales(estimate_scales(x, [(np.array([point.value]), point.gradient[None])]))
+            point.measure()
         return point
 
     def at(self, x: Array) -> Point:
@@ -124,6 +125,12 @@ class Objective(Problem):
 
     def _checked_gradient(self, gradient: object) -> Array:
         self.njev += 1
+        if (
+            type(gradient) is np.ndarray
+            and gradient.dtype == np.float64
+            and gradient.shape == self.domain.shape
+        ):
+            return gradient.flatten()
         self.note_precision(gradient)
         return flat_like("the gradient", gradient, self.domain.shape)
 

@@ -37,10 +37,28 @@ class lazy(Generic[_T]):
         return value
 
 
+class _measured(Generic[_T]):
+    """One of several attributes that `Point.measure` sets when any of them is first read."""
+
+    def __set_name__(self, kind: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, owner: "Point", kind: type | None = None) -> _T:
+        owner.measure()
+        value: _T = owner.__dict__[self._name]
+        return value
+
+
 class Point:
     """A flat x that nothing changes, with its value. The rest is computed when first asked for."""
 
-    face: _core.Face | None = None  # Set along with `projected_gradient`.
+    # The gradient, less what the set and the `l1` term cancel. It is zero at a minimum.
+    projected_gradient = _measured[Array]()
+    gradient_norm = _measured[float]()  # Of the projected gradient.
+    # The most that f changes, to first order, when one variable changes by its size.
+    stationarity = _measured[float]()
+    extent = _measured[float]()  # The largest magnitude in x.
+    face: _core.Face | None = None  # Set along with those.
     is_feasible = True
     _step: "tuple[weakref.ref[Point], float] | None" = None
 
@@ -69,31 +87,30 @@ class Point:
         """Of the smooth part."""
         return self.problem.gradient(self)
 
-    @lazy
-    def projected_gradient(self) -> Array:
-        """The gradient, less what the set and the `l1` term cancel. It is zero at a minimum."""
-        domain, gradient = self.problem.domain, self.gradient
-        if domain.plain or math.isnan(_core.distance(gradient)):
-            return gradient
-        self.face = domain.face(self.x, gradient)
-        return self.face.slope if self.face else domain.gradient_mapping(self.x, gradient)
+    def measure(self) -> None:
+        """Sets the attributes that `_measured` declares. Call it again if the scales change."""
+        problem, gradient = self.problem, self.gradient
+        domain = problem.domain
+        if not (domain.plain or math.isnan(_core.distance(gradient))):
+            self.face = domain.face(self.x, gradient)
+            gradient = self.face.slope if self.face else domain.gradient_mapping(self.x, gradient)
+        self.projected_gradient = gradient
+        self.__dict__.pop("sizes", None)
+        self.gradient_norm, self.stationarity, self.extent = _core.norms(
+            gradient, self.x, problem.scales
+        )
 
     @property
     def scaled_gradient(self) -> Array:
         """The projected gradient times the squared scales, against which descent is steepest."""
-        return self.problem.precondition(self.projected_gradient)
+        metric = self.problem.metric
+        return (
+            self.projected_gradient
+            if metric is None
+            else _core.multiply(self.projected_gradient, metric)
+        )
 
     @lazy
-    def gradient_norm(self) -> float:
-        """Of the projected gradient."""
-        return _core.distance(self.projected_gradient)
-
-    @property
-    def stationarity(self) -> float:
-        """The most that f changes, to first order, when one variable changes by its size."""
-        return _core.peak(self.projected_gradient, self.x, self.problem.scales)
-
-    @property
     def sizes(self) -> Array:
         return sizes(self.x, self.problem.scales)
 
@@ -108,7 +125,8 @@ class Point:
 
     def figures(self) -> dict[str, float]:
         """This point's row of the history."""
-        return {"fun": self.value, "grad_norm": self.gradient_norm if self.is_finite else math.nan}
+        norm = self.gradient_norm if math.isfinite(self.value) else math.nan
+        return {"fun": self.value, "grad_norm": norm if norm < math.inf else math.nan}
 
     def optimality(self) -> dict[str, Any]:
         """The fields of the result that constraints add."""

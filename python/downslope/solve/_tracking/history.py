@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _NOT_PLOTTED = ("time", "nfev")
+_MOST_WAITING = 256  # Rows are moved into the arrays in batches, which is several times faster.
 _LOG_RANGE = 30  # Values that span this factor are unreadable on a linear axis.
 
 # Copying a column of up to this many rows takes a microsecond or two. Longer ones are copied only
@@ -34,19 +35,35 @@ class History(Stored, Mapping[str, Array]):
     """
 
     def __init__(self) -> None:
-        self._columns: dict[str, Array] = {}  # With room for later rows.
-        self._rows = self._long_copies = 0
+        self._stored: dict[str, Array] = {}  # With room for later rows.
+        self._waiting: list[Mapping[str, float]] = []
+        self._stored_rows = self._long_copies = 0
+
+    @property
+    def _rows(self) -> int:
+        return self._stored_rows + len(self._waiting)
 
     def _append(self, row: Mapping[str, float]) -> None:
-        columns, at = self._columns, self._rows
-        for name in row:
-            if name not in columns:
-                columns[name] = np.full(at, math.nan)
+        self._waiting.append(row)
+        if len(self._waiting) >= _MOST_WAITING:
+            self._store()
+
+    def _store(self) -> None:
+        rows, columns, at = self._waiting, self._stored, self._stored_rows
+        end = at + len(rows)
+        for name in {name: None for row in rows for name in row if name not in columns}:
+            columns[name] = np.full(at, math.nan)
         for name, column in columns.items():
-            if len(column) == at:
-                column = columns[name] = np.concatenate([column, np.empty(at + 16)])
-            column[at] = row.get(name, math.nan)
-        self._rows += 1  # Last, so that a row that Ctrl-C cuts short does not count.
+            if len(column) < end:
+                column = columns[name] = np.concatenate([column[:at], np.empty(end)])
+            column[at:end] = [row.get(name, math.nan) for row in rows]
+        self._stored_rows, self._waiting = end, []  # Last, so that Ctrl-C loses nothing.
+
+    @property
+    def _columns(self) -> dict[str, Array]:
+        if self._waiting:
+            self._store()
+        return self._stored
 
     def _to_data(self) -> dict[str, Any]:
         return {"columns": {name: column[: self._rows] for name, column in self._columns.items()}}
@@ -56,8 +73,8 @@ class History(Stored, Mapping[str, Array]):
         columns, rows = (
             (data["_columns"], data["_rows"]) if version == 1 else (data["columns"], None)
         )
-        self._columns = {name: np.array(column[:rows]) for name, column in columns.items()}
-        self._rows = max(map(len, self._columns.values()), default=0)
+        self._stored = {name: np.array(column[:rows]) for name, column in columns.items()}
+        self._stored_rows = max(map(len, self._stored.values()), default=0)
 
     def __getitem__(self, name: str) -> Array:
         column = self._columns[name][: self._rows]
@@ -68,7 +85,7 @@ class History(Stored, Mapping[str, Array]):
         return column
 
     def __getattr__(self, name: str) -> Array:
-        if name not in vars(self).get("_columns", ()):
+        if "_stored" not in vars(self) or name not in self._columns:
             raise AttributeError(f"the history has no {name!r}")
         return self[name]
 

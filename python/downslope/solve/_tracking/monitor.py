@@ -178,7 +178,7 @@ class Monitor(Stored):
         finite = math.isfinite(row["fun"])
         if self._early and admissible and finite:
             self._score(self._early, x)
-        self.history._append({**row, "time": self._elapsed()})
+        self.history._append({**row, "time": time.perf_counter() - self._started})
         if not finite:
             status = Status.NON_FINITE if self._change is None else Status.DIVERGED
             advice = "Check the inputs." if self._change is None else "Lower the learning rate."

@@ -23,7 +23,7 @@ class Status(enum.IntEnum):
     """
 
     __str__ = enum.Enum.__str__
-    __format__ = enum.Enum.__format__  # type: ignore[assignment]
+    __format__ = enum.Enum.__format__
 
     def __bool__(self) -> bool:
         return True
@@ -37,7 +37,7 @@ class Status(enum.IntEnum):
     COMPLETED = 3
     """`train` ran all its epochs, and had no tolerance to meet."""
     MAX_ITER = 4
-    """The iterations or evaluations ran out. x is the best point, or the last under a fixed `lr`."""
+    """The iterations or evaluations ran out. x is the best point, or the last if `lr` is set."""
     TIME_LIMIT = 5
     """The `TimeLimit` passed. x is as for MAX_ITER."""
     CALLBACK = 6
@@ -156,10 +156,14 @@ class Result(Stored, Mapping[str, Any]):
                 raise AttributeError("only L-BFGS without constraints gives hess_inv")
             from scipy.optimize import LbfgsInvHessProduct
 
-            steps, changes, is_dense = vars(self)["_secants"]
-            operator = LbfgsInvHessProduct(
-                *(np.reshape(rows, (-1, np.size(self.x))) for rows in (steps, changes))
-            )
+            pairs, is_dense = vars(self)["_secants"]
+            steps, changes = np.empty((2, len(pairs), np.size(self.x)))
+            for row, (step, change, step_unit, change_unit) in enumerate(pairs):
+                steps[row], changes[row] = (
+                    step * np.float64(step_unit),
+                    change * np.float64(change_unit),
+                )
+            operator = LbfgsInvHessProduct(steps, changes)
             self.hess_inv = operator.todense() if is_dense else operator
         return vars(self)["hess_inv"]
 

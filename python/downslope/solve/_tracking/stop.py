@@ -58,7 +58,7 @@ class OwnRule(_Rule):
         status, name = self.rule.check(run.history), type(self.rule).__name__
         if status is not None and not isinstance(status, Status):
             raise TypeError(f"{name}.check must return a ds.Status or None, not {status!r}")
-        return status and Verdict(status, f"The rule {name} ended the run.")
+        return None if status is None else Verdict(status, f"The rule {name} ended the run.")
 
 
 @dataclass(frozen=True)

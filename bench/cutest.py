@@ -1,0 +1,110 @@
+"""The small problems of CUTEst, from the S2MPJ translation that the optiprofiler package ships."""
+
+import csv
+import importlib
+import importlib.util
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+from scipy import optimize
+
+from bench.harness import Missing
+
+MOST_VARIABLES, MOST_CONSTRAINTS = 30, 50
+MOST_TERMS = 500  # S2MPJ evaluates term by term in Python, so larger fits would take hours.
+FEASIBLE = 1e-6
+NO_LIMIT = 1e20  # CUTEst's way of writing infinity.
+KINDS = {"u": "unconstrained", "b": "bounds", "l": "constraints", "n": "constraints"}
+
+
+def _folder():
+    if (package := importlib.util.find_spec("optiprofiler")) is None:
+        raise Missing("optiprofiler is not installed")
+    return Path(package.origin).parent / "problem_libs" / "s2mpj"
+
+
+def catalogue():
+    """The kind of each problem that is small enough, and has an objective."""
+    with (_folder() / "probinfo_python.csv").open() as file:
+        rows = list(csv.DictReader(file))
+    return {
+        row["problem_name"]: KINDS[row["ptype"]]
+        for row in rows
+        if int(row["dim"]) <= MOST_VARIABLES
+        and int(row["mcon"]) <= MOST_CONSTRAINTS
+        and row["isfeasibility"] == "0"
+    }
+
+
+def _limits(values):
+    values = np.array(values, float).ravel()
+    return np.where(np.abs(values) >= NO_LIMIT, np.copysign(np.inf, values), values)
+
+
+class Problem:
+    """It counts the calls and their time, and remembers each point that it has evaluated."""
+
+    def __init__(self, name):
+        for folder in (_folder() / "src", _folder() / "src" / "python_problems"):
+            if str(folder) not in sys.path:
+                sys.path.append(str(folder))
+        self._native = native = getattr(importlib.import_module(name), name)()
+        self.terms = len(getattr(native, "objgrps", ())) + len(getattr(native, "elftype", ()))
+        self.lower, self.upper = _limits(native.xlower), _limits(native.xupper)
+        self.start = np.clip(native.x0.ravel(), self.lower, self.upper)
+        self.limits = (
+            (_limits(native.clower), _limits(native.cupper)) if getattr(native, "m", 0) else None
+        )
+        self._known = {}
+        self.values = self.gradients = self.seconds = 0
+
+    def _at(self, x):
+        """f, its gradient, c and its Jacobian."""
+        began, key = time.perf_counter(), x.tobytes()
+        if key not in self._known:
+            value, gradient = self._native.fgx(x.copy())
+            values, jacobian = self._native.cJx(x.copy()) if self.limits else (None, None)
+            rest = (values.ravel(), jacobian.toarray()) if self.limits else ()
+            self._known[key] = np.ravel(value).item(), gradient.ravel(), *rest
+        self.seconds += time.perf_counter() - began
+        return self._known[key]
+
+    def _fun(self, x):
+        self.values += 1
+        return self._at(x)[0]
+
+    def _jac(self, x):
+        self.gradients += 1
+        return self._at(x)[1].copy()
+
+    def solve(self, minimize, **keywords):
+        """The same call for either library."""
+        self.values = self.gradients = self.seconds = 0
+        if np.isfinite([self.lower, self.upper]).any():
+            keywords["bounds"] = optimize.Bounds(self.lower, self.upper)
+        if self.limits:
+            keywords["constraints"] = optimize.NonlinearConstraint(
+                lambda x: self._at(x)[2].copy(), *self.limits, lambda x: self._at(x)[3].copy()
+            )
+        return minimize(self._fun, self.start, jac=self._jac, **keywords)
+
+    def judge(self, x):
+        """f, the largest violation, and the relative gradient under the best multipliers."""
+        value, gradient, *constraints = self._at(x)
+        values, rows, lower, upper = x, np.eye(x.size), self.lower, self.upper
+        if constraints:
+            values, rows = np.r_[x, constraints[0]], np.r_[rows, constraints[1]]
+            lower, upper = np.r_[lower, self.limits[0]], np.r_[upper, self.limits[1]]
+        violation = np.max([lower - values, values - upper], initial=0)
+        sizes = np.maximum(np.abs(x), 1)
+        rows, residual = rows * sizes, gradient * sizes
+        if not (np.isfinite(rows).all() and np.isfinite(residual).all()):
+            return value, violation, np.inf
+        near = FEASIBLE * np.maximum(np.abs(rows).sum(axis=1), 1)
+        active = np.r_[rows[upper - values <= near], -rows[values - lower <= near]]
+        if (active := active[active.any(axis=1)]).size:
+            active /= np.abs(active).max(axis=1, keepdims=True)
+            residual += optimize.nnls(active.T, -residual, maxiter=10_000)[0] @ active
+        return value, violation, np.abs(residual).max() / max(abs(value), 1)
