@@ -1,7 +1,6 @@
 cmake_minimum_required(VERSION 3.20...4.0)
 project(downslope LANGUAGES CXX)
 
-option(DOWNSLOPE_OPENMP "Share PyTorch's OpenMP threads, where the compiler has OpenMP" ON)
 option(DOWNSLOPE_AVX "On x86-64, build AVX2 and AVX-512 kernels too" ON)
 option(DOWNSLOPE_WERROR "Treat compiler warnings as errors" OFF)
 option(DOWNSLOPE_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
@@ -21,7 +20,23 @@ if(DOWNSLOPE_AVX AND DOWNSLOPE_X86)
 endif()
 
 include_directories(cpp)
-add_compile_options(-Wall -Wextra -Wshadow $<$<BOOL:${DOWNSLOPE_WERROR}>:-Werror>)
+if(CMAKE_CXX_COMPILER_ID STREQUAL "MSVC")
+  message(FATAL_ERROR "The kernels use vector extensions that cl.exe lacks. Install Visual "
+    "Studio's \"C++ Clang tools for Windows\", and set CXX=clang-cl or pass -T ClangCL.")
+elseif(MSVC)
+  # This is clang-cl, which takes Microsoft's flags. It ignores most of GCC's without this prefix.
+  set(gnu_flag_prefix /clang:)
+  add_compile_options(/W4 /utf-8 /bigobj -Wshadow $<$<BOOL:${DOWNSLOPE_WERROR}>:/WX>)
+  add_compile_definitions(NOMINMAX)
+else()
+  add_compile_options(-Wall -Wextra -Wshadow $<$<BOOL:${DOWNSLOPE_WERROR}>:-Werror>)
+endif()
+
+if(MINGW AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+  # GCC cannot align the Windows stack beyond 16 bytes, yet spills AVX registers with aligned moves.
+  add_compile_options(-Wa,-muse-unaligned-vector-move,-mbig-obj)
+  add_link_options(-static)  # Python would not find MinGW's DLLs.
+endif()
 
 if(DOWNSLOPE_SANITIZE)
   set(CMAKE_CXX_FLAGS_RELEASE "-O1 -g1")
@@ -29,7 +44,11 @@ if(DOWNSLOPE_SANITIZE)
   add_link_options(-fsanitize=address,undefined)
 endif()
 
-find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+if(CMAKE_CROSSCOMPILING)
+  find_package(Python REQUIRED COMPONENTS Development.Module)
+else()
+  find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+endif()
 find_package(pybind11 CONFIG REQUIRED)
 
 file(GLOB common_sources CONFIGURE_DEPENDS cpp/runtime/*.cpp cpp/bindings/*.cpp)
@@ -41,26 +60,21 @@ target_compile_definitions(_core PRIVATE
 install(TARGETS _core DESTINATION downslope)
 
 find_package(Threads REQUIRED)
-target_link_libraries(_core PRIVATE Threads::Threads)
-if(DOWNSLOPE_OPENMP)
-  find_package(OpenMP)
-endif()
-if(OpenMP_CXX_FOUND)
-  target_link_libraries(_core PRIVATE OpenMP::OpenMP_CXX)
-endif()
+target_link_libraries(_core PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 
 # Builds the kernels in namespace downslope::<isa>, with the compiler flags that follow.
 file(GLOB kernel_sources CONFIGURE_DEPENDS cpp/kernels/*.cpp cpp/linear/*.cpp)
 # The matrix products need fused multiply-adds, and promise no bits across thread counts.
 set_source_files_properties(cpp/linear/pass.cpp cpp/linear/coordinates.cpp
-  PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
+  PROPERTIES COMPILE_OPTIONS ${gnu_flag_prefix}-ffp-contract=fast)
 function(add_kernels isa)
   add_library(${isa} OBJECT ${kernel_sources})
   target_compile_definitions(${isa} PRIVATE DOWNSLOPE_ISA=${isa})
-  # Without contraction, a loop's vector body and its scalar tail round alike. GCC's parameters
-  # hold back its unrolling, which halves the code and makes it no slower.
-  target_compile_options(${isa} PRIVATE ${ARGN}
-    -fopenmp-simd -fno-math-errno -fno-trapping-math -ffp-contract=off
+  # Without contraction, a loop's vector body and its scalar tail round alike.
+  set(flags ${ARGN} -fopenmp-simd -fno-math-errno -fno-trapping-math -ffp-contract=off)
+  list(TRANSFORM flags PREPEND "${gnu_flag_prefix}")
+  # GCC's parameters hold back its unrolling, which halves the code and makes it no slower.
+  target_compile_options(${isa} PRIVATE ${flags}
     "$<$<CXX_COMPILER_ID:GNU>:--param=vect-epilogues-nomask=0;--param=max-completely-peel-times=4>"
     $<$<CXX_COMPILER_ID:Clang,AppleClang>:-Wno-pass-failed>)
   target_link_libraries(_core PRIVATE ${isa})

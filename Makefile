@@ -9,8 +9,8 @@ unexport PYTHONDONTWRITEBYTECODE
 CPP := $(shell find cpp bench -name '*.cpp' -o -name '*.h')
 PIP := $(BIN)/python -m pip install --quiet --no-compile
 
-.PHONY: run test test-sanitize test-clang test-serial test-aarch64 test-packaging test-offload
-.PHONY: test-sweep lint format bench build clean
+.PHONY: run test test-sanitize test-clang test-aarch64 test-windows test-packaging test-offload
+.PHONY: test-sweep lint docs format bench build clean
 .PRECIOUS: $(VENV)/group-%
 
 run: $(VENV)/group-run build
@@ -19,7 +19,7 @@ run: $(VENV)/group-run build
 test: $(VENV)/group-test build build/nist
 	$(BIN)/python -m pytest $(ARGS)
 
-test-sanitize test-clang test-serial: test-%: $(VENV)/group-test build/nist
+test-sanitize test-clang: test-%: $(VENV)/group-test build/nist
 	.ci/variant $* $(ARGS)
 
 # The linear models' verdicts on many more problems than `make test` tries.
@@ -32,7 +32,7 @@ test-offload: $(VENV)/group-test build
 	$(PIP) deepspeed
 	PYTHONPATH=$(abspath build/offload) $(BIN)/python -m pytest -m offload tests/test_offload.py $(ARGS)
 
-test-aarch64 test-packaging: test-%: $(VENV)/group-build
+test-aarch64 test-packaging test-windows: test-%: $(VENV)/group-build build/nist
 	.ci/$* $(ARGS)
 
 lint: $(VENV)/group-test $(VENV)/group-lint build
@@ -43,6 +43,10 @@ lint: $(VENV)/group-test $(VENV)/group-lint build
 	$(BIN)/clang-format --dry-run --Werror $(CPP)
 	@# The linker may pick an AVX copy of any inline function that the builds share.
 	! find build/$(notdir $(VENV)) -path '*/avx*.dir/*.o' | xargs -r nm | grep ' W ' | grep -v '[46]avx'
+
+# The manual as a site, in build/docs/html. Any warning fails it.
+docs: $(VENV)/group-test $(VENV)/group-docs build
+	$(BIN)/python -m sphinx -M html docs build/docs --quiet --fail-on-warning --fresh-env
 
 format: $(VENV)/group-lint
 	$(BIN)/ruff check --fix-only --quiet .

@@ -182,6 +182,10 @@ def through_scipy():
     )
 
 
+def fitted_curve():
+    return ds.least_squares(lambda p: p[0] * np.exp(p[1] * np.arange(4)) - [1, 2, 3, 5], POINT)
+
+
 def trained():
     w = np.ones(2)
     return ds.train(ds.SGD({"w": w}, 0.1), lambda rows: (w @ w, {"w": 2 * w}), 8, epochs=3)
@@ -336,6 +340,8 @@ def samples():
     yield "result", lambda: ds.minimize(optimize.rosen, POINT), read_result
     yield "result with constraints", constrained, read_result
     yield "result of SciPy", through_scipy, read_result
+    yield "result of least squares", fitted_curve, lambda fit: [read_result(fit), fit.covariance()]
+    yield "result with hess_inv", lambda: ds.minimize(optimize.rosen, POINT), lambda r: r.hess_inv
     yield "result of train", trained, read_result
     yield "iterate", iterate, vars
     yield "last step", tracked_step, vars

@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 
 import downslope as ds
-from downslope import _core
 
 # One row for each kernel and switch: the class, and keywords that its reference shares.
 RULES = {
@@ -75,7 +74,8 @@ def taken_by(rule, **keywords):
 
 
 every_rule = every_rule_with()
-needs_openmp = pytest.mark.skipif(not _core.has_openmp, reason="this build has no OpenMP")
+linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX")
 
 
 def build(rule, params, **keywords):
@@ -121,9 +121,9 @@ def run_python(code, *, imports=IMPORTS, launcher=(), check=True, **environment)
     done = subprocess.run(
         [*launcher, sys.executable, "-c", source],
         capture_output=True,
-        text=True,
+        encoding="utf-8",
         timeout=200,
-        env={**inherited, **environment},
+        env={**inherited, "PYTHONUTF8": "1", **environment},
     )
     assert not check or done.returncode == 0, done.stderr
     return done.stdout.strip() if check else done

@@ -95,7 +95,7 @@ def test_the_examples_in_docstrings(module):
         for name in module.__all__:
             item = getattr(module, name)
             if callable(item) and item.__module__.startswith("downslope"):
-                assert item.__doc__, name
+                assert ">>>" in item.__doc__, name
                 for example in finder.find(item, name, module=False, globs=names):
                     runner.run(example)
         print("failures:", runner.failures)

@@ -268,7 +268,6 @@ def test_bad_data_are_named_and_change_nothing(data, labels, message):
     ("keywords", "message"),
     [
         ({"loss": "squared_error"}, "loss must be one of"),
-        ({"loss": "hinge", "solver": "newton"}, "smooth loss"),
         ({"solver": "dual", "project": ds.sets.L2Ball()}, "cannot keep to this set"),
         ({"alpha": -1}, "alpha"),
         ({"l1_ratio": 2}, "l1_ratio"),
@@ -290,3 +289,12 @@ def test_a_model_from_a_read_only_map_predicts(form):
     model = LinearRegressor().fit(X, TARGETS)
     model.coef_.flags.writeable = False
     assert_allclose(model.predict(form(X)), X @ model.coef_ + model.intercept_)
+
+
+@pytest.mark.parametrize("loss", ["absolute_error", "quantile", "epsilon_insensitive"])
+def test_the_reported_solver_can_be_asked_for(loss, rng):
+    X, y = rng.standard_normal((60, 3)), rng.standard_normal(60)
+    first = LinearRegressor(loss).fit(X, y)
+    again = LinearRegressor(loss, solver=first.solver_).fit(X, y)
+    assert first.solver_ == again.solver_ == "newton"
+    np.testing.assert_array_equal(first.coef_, again.coef_)

@@ -15,10 +15,9 @@ import downslope as ds
 from downslope import _threads
 from downslope.linear import LinearClassifier
 from downslope.linear._threads import in_threads, serial_blas
-from support import IMPORTS, everything, run_python, state_arrays
+from support import IMPORTS, everything, linux, run_python, state_arrays, torch
 
 BIG_STEP = "ds.Adam(np.ones(1 << 20)).step(np.ones(1 << 20))"
-linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 
 
 def test_import_loads_numpy_alone():
@@ -94,6 +93,7 @@ def test_state_never_becomes_subnormal(dtype, isa):
 
 
 def test_the_floating_point_mode_does_not_leak():
+    pytest.importorskip("torch")
     code = f"""
         import torch
         tiny = float("1e-308")
@@ -274,8 +274,6 @@ def test_a_quota_limits_the_default():
 
 
 def test_our_thread_count_is_ours_alone():
-    import torch
-
     before = torch.get_num_threads()
     ds.set_num_threads(before + 1)
     exec(BIG_STEP)

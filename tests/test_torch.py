@@ -14,7 +14,7 @@ from torch.testing import assert_close
 
 import downslope as ds
 import downslope.torch as dt
-from support import needs_openmp, run_python, through_a_file
+from support import linux, run_python, through_a_file
 
 CASES = [
     ("SGD", {"lr": 0.05, "weight_decay": 0.01}),
@@ -291,10 +291,12 @@ def test_autograd_drives_minimize_and_the_diagnostics():
         dt.value_and_grad(lambda x: x.detach().sum())([1.0])
 
 
-@needs_openmp
+@linux
 @pytest.mark.parametrize("order", ["torch, downslope.torch", "downslope.torch, torch"])
 def test_one_pool_of_threads_in_either_import_order(order):
     code = """
+        torch.set_num_threads(1)
+        assert downslope.get_num_threads() == 1
         torch.set_num_threads(2)
         w = torch.ones(1 << 20, requires_grad=True)
         opt = downslope.torch.Adam([w])
@@ -303,7 +305,6 @@ def test_one_pool_of_threads_in_either_import_order(order):
         for _ in range(5):
             opt.step()
             (w * w).sum().backward()
-        print(before == set(os.listdir("/proc/self/task")), downslope._core.compiler)
+        print(before == set(os.listdir("/proc/self/task")))
     """
-    same, compiler = run_python(code, imports=f"import os, {order}").split()[:2]
-    assert same == "True" or compiler != "GNU"  # Clang brings an OpenMP runtime of its own.
+    assert run_python(code, imports=f"import os, {order}") == "True"

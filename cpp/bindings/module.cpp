@@ -3,6 +3,7 @@
 #include <pybind11/native_enum.h>
 
 #include "runtime/isa.h"
+#include "runtime/openmp.h"
 #include "runtime/threads.h"
 
 #if defined(__GLIBC__)
@@ -29,7 +30,9 @@ PYBIND11_MODULE(_core, module) {
   });
 
   module.attr("compiler") = DOWNSLOPE_COMPILER;
-  module.attr("has_openmp") = has_openmp();
+  module.def("share_openmp_of",
+             [](const std::string& path) { return share_openmp_of(path.c_str()); });
+  module.def("shares_openmp", [] { return shared_openmp() != nullptr; });
   module.def("thread_count", &thread_count);
   module.def("set_thread_count", &set_thread_count);
   module.def("most_threads", &most_threads);

@@ -4,12 +4,9 @@
 #include <atomic>
 #include <thread>
 
+#include "runtime/openmp.h"
 #include "runtime/pool.h"
 #include "runtime/task_queue.h"
-
-#if defined(_OPENMP)
-#include <omp.h>
-#endif
 
 namespace downslope {
 namespace {
@@ -21,49 +18,31 @@ std::atomic<int> chosen_count{0}, default_count{1}, count_limit{0};
 std::atomic<bool> default_is_requested{false}, forked{false};
 thread_local bool is_serial = false, borrows_openmp = false;
 
-#if defined(_OPENMP)
-
-// OpenMP's count is how PyTorch's set_num_threads and joblib's workers reach us.
+// OpenMP's count is how PyTorch's set_num_threads reaches us.
 int default_thread_count() {
-  const int count = omp_get_max_threads();
-  return default_is_requested ? count : std::min({count, omp_get_num_procs(), +default_count});
+  const Openmp* const openmp = shared_openmp();
+  if (!openmp) return default_count;
+  const int count = openmp->max_threads();
+  return default_is_requested ? count : std::min({count, openmp->processors(), +default_count});
 }
-
-#else
-
-int default_thread_count() { return default_count; }
-
-#endif
-
-// PyTorch's builds for Linux use GNU OpenMP. Any other runtime would be one more pool.
-#if defined(_OPENMP) && !defined(__clang__)
 
 bool try_run_on_openmp(const Tasks& tasks, int threads) {
-  if (!borrows_openmp || forked) return false;
+  if (!borrows_openmp || forked || !shared_openmp()) return false;
   TaskQueue queue(threads);
   queue.fill(tasks, threads);
+  const auto drain = [](void* data) {
+    TaskQueue& shared = *static_cast<TaskQueue*>(data);
+    if (const int thread = shared_openmp()->thread_number(); thread < shared.threads()) {
+      shared.drain(thread);
+    }
+  };
   // The team is always whole, even for fewer threads: GNU OpenMP ends the threads that a smaller
   // team leaves out, and the next region, ours or PyTorch's, would have to start them again.
-#pragma omp parallel num_threads(thread_count())
-  if (const int thread = omp_get_thread_num(); thread < threads) queue.drain(thread);
+  shared_openmp()->parallel(drain, &queue, thread_count(), 0);
   return true;
 }
-
-#else
-
-bool try_run_on_openmp(const Tasks&, int) { return false; }
-
-#endif
 
 }  // namespace
-
-bool has_openmp() {
-#if defined(_OPENMP)
-  return true;
-#else
-  return false;
-#endif
-}
 
 // OpenMP ends the process when it cannot start a thread, so absurd counts must not reach it.
 int most_threads() {

@@ -5,8 +5,6 @@
 
 namespace downslope {
 
-bool has_openmp();
-
 // The count that was set, or else the least of OpenMP's count and the two limits below.
 int thread_count();
 int most_threads();

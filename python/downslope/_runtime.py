@@ -7,11 +7,16 @@ import numpy as np
 from downslope import _core
 from downslope._threads import get_num_threads
 
-VERSION = "0.1.0"
+VERSION = "0.2.0"
 
 
 def show_config() -> None:
-    """Print the version, instruction set, threads and compiler."""
+    """Print the version, instruction set, threads and compiler.
+
+    Examples:
+        >>> ds.show_config()  # doctest: +ELLIPSIS
+        downslope: ...
+    """
     for name, value in config().items():
         print(f"{name}: {value}")
 
@@ -22,7 +27,7 @@ def config() -> dict[str, str]:
         "ISA": _core.active_isa().name,
         "ISAs on this CPU": ", ".join(supported_isas()),
         "threads": str(get_num_threads()),
-        "OpenMP": "yes" if _core.has_openmp else "no",
+        "OpenMP": "shared with PyTorch" if _core.shares_openmp() else "not used",
         "compiler": _core.compiler,
         "NumPy": np.__version__,
     }

@@ -10,6 +10,7 @@ import threadpoolctl
 
 from downslope import _core
 from downslope._engine.checks import integer
+from downslope._engine.forks import at_fork
 
 _FORKED_WITHOUT_EXEC = 0x40  # Linux's PF_FORKNOEXEC.
 
@@ -17,12 +18,14 @@ _FORKED_WITHOUT_EXEC = 0x40  # Linux's PF_FORKNOEXEC.
 def set_num_threads(n: int | None) -> None:
     """Set how many threads downslope uses. Other libraries keep their own counts.
 
-    n: The count, or None to return to the default.
+    Args:
+        n: The count, or None to return to the default.
 
-    >>> ds.set_num_threads(1)
-    >>> ds.get_num_threads()
-    1
-    >>> ds.set_num_threads(None)
+    Examples:
+        >>> ds.set_num_threads(1)
+        >>> ds.get_num_threads()
+        1
+        >>> ds.set_num_threads(None)
     """
     most = _core.most_threads()
     _core.set_thread_count(0 if n is None else integer("n", n, at_least=1, at_most=most))
@@ -31,8 +34,9 @@ def set_num_threads(n: int | None) -> None:
 def get_num_threads() -> int:
     """Return how many threads a large step would use now.
 
-    >>> ds.get_num_threads() >= 1
-    True
+    Examples:
+        >>> ds.get_num_threads() >= 1
+        True
     """
     return _core.thread_count()
 
@@ -71,7 +75,7 @@ def set_default() -> None:
 
 
 def _watch_forks() -> None:
-    os.register_at_fork(after_in_child=_core.mark_forked)
+    at_fork(after_in_child=_core.mark_forked)
     # The fork may have come before this import, with PyTorch's OpenMP threads already running.
     # The flags are the seventh field after the process's name, which ends with the last ")".
     fields = " ".join(_words(Path("/proc/self/stat"))).rpartition(")")[2].split()

@@ -10,7 +10,21 @@ __all__ = ["EMA", "SWA", "Polyak"]
 
 @dataclass(frozen=True)
 class Polyak(Average):
-    """The mean of the iterates that steps start + 1, start + 2, … produce."""
+    """The mean of the iterates that steps start + 1, start + 2, … produce.
+
+    Args:
+        start: The number of steps that the mean leaves out.
+
+    Examples:
+        >>> opt = ds.SGD(np.zeros(1), lr=1, average=ds.Polyak())
+        >>> for _ in range(4):
+        ...     opt.step([-1])
+        >>> opt.params, opt.averaged
+        (array([4.]), array([2.5]))
+
+    References:
+        Polyak and Juditsky, Acceleration of stochastic approximation by averaging, 1992.
+    """
 
     start: int = 0
 
@@ -29,6 +43,20 @@ class SWA(Average):
     """The mean of the iterates that steps start + every, start + 2·every, … produce.
 
     This is stochastic weight averaging: one sample at the end of each cycle of `every` steps.
+
+    Args:
+        start: The number of steps before the first cycle.
+        every: The length of a cycle.
+
+    Examples:
+        >>> opt = ds.SGD(np.zeros(1), lr=1, average=ds.SWA(every=2))
+        >>> for _ in range(4):
+        ...     opt.step([-1])
+        >>> opt.params, opt.averaged
+        (array([4.]), array([3.]))
+
+    References:
+        Izmailov et al., Averaging weights leads to wider optima and better generalization, 2018.
     """
 
     start: int = 0
@@ -49,7 +77,18 @@ class SWA(Average):
 
 @dataclass(frozen=True)
 class EMA(Average):
-    """a ← decay · a + (1 - decay) · w after each step, starting from the first step's iterate."""
+    """a ← decay · a + (1 - decay) · w after each step, starting from the first step's iterate.
+
+    Args:
+        decay: The share of the average that each step keeps.
+
+    Examples:
+        >>> opt = ds.SGD(np.zeros(1), lr=1, average=ds.EMA(0.5))
+        >>> for _ in range(4):
+        ...     opt.step([-1])
+        >>> opt.params, opt.averaged
+        (array([4.]), array([3.125]))
+    """
 
     decay: float = 0.999
     _counts_steps = False

@@ -127,7 +127,17 @@ def _lanczos(product: Product, size: int, tol: float, floor: float) -> Array:
 def extreme_eigenvalues(
     hessian: Any, x: ArrayLike | None = None, *, tol: float = 1e-2
 ) -> tuple[float, float]:
-    """The smallest and the largest eigenvalue. `tol` is their relative accuracy from products."""
+    """The smallest and the largest eigenvalue of a Hessian.
+
+    Args:
+        hessian: A symmetric matrix, dense, sparse or a LinearOperator, or a function `hessp(x, v)`.
+        x: The point, if `hessian` is a function.
+        tol: The relative accuracy, when the eigenvalues come from products.
+
+    Examples:
+        >>> ds.diagnostics.extreme_eigenvalues(np.diag([1, 4]))
+        (1.0, 4.0)
+    """
     values = _spectrum(hessian, x, tol, 1e-12)
     return float(values[0]), float(values[-1])
 
@@ -136,6 +146,15 @@ def condition_number(hessian: Any, x: ArrayLike | None = None, *, tol: float = 1
     """The largest singular value over the smallest. A dense matrix may have any shape.
 
     Gradient descent needs about this many steps for each digit, and momentum about its root.
+
+    Args:
+        hessian: A symmetric matrix, dense, sparse or a LinearOperator, or a function `hessp(x, v)`.
+        x: The point, if `hessian` is a function.
+        tol: The relative accuracy, when the eigenvalues come from products.
+
+    Examples:
+        >>> ds.diagnostics.condition_number(np.diag([1, 4]))
+        4.0
     """
     if _is_dense(hessian):
         matrix = _finite("the matrix", hessian)
@@ -169,6 +188,16 @@ def classify_point(
 
     With λ the largest magnitude of an eigenvalue, a point is stationary if ‖gradient‖₂ ≤ tol·λ,
     and an eigenvalue within tol·λ counts as zero. "flat" means that this leaves the kind open.
+
+    Args:
+        gradient: The gradient at the point.
+        hessian: A symmetric matrix, dense, sparse or a LinearOperator, or a function `hessp(x, v)`.
+        x: The point, if `hessian` is a function.
+        tol: The share of λ that counts as zero.
+
+    Examples:
+        >>> ds.diagnostics.classify_point([0, 0], np.diag([1, -1]))
+        'saddle'
     """
     tol, slope = number("tol", tol, above=0), flat_start("gradient", gradient)[0]
     flat_like("gradient", slope, (_product(hessian, x)[1],))
@@ -182,7 +211,17 @@ def classify_point(
 
 
 class Curvature(NamedTuple):
-    """To second order, a step of length t changes the objective by -t·gg + ½t²·gHg."""
+    """To second order, a step of length t changes the objective by -t·gg + ½t²·gHg.
+
+    Args:
+        gg: The squared norm of the gradient.
+        gHg: The gradient's product with the Hessian and itself.
+        max_step: The length beyond which a gradient step raises the objective.
+
+    Examples:
+        >>> ds.diagnostics.curvature([1, 0], np.diag([4, 1])).max_step
+        0.5
+    """
 
     gg: float
     gHg: float
@@ -191,7 +230,17 @@ class Curvature(NamedTuple):
 
 
 def curvature(gradient: ArrayLike, hessian: Any, x: ArrayLike | None = None) -> Curvature:
-    """The curvature along the gradient, from one product."""
+    """The curvature along the gradient, from one product.
+
+    Args:
+        gradient: The gradient at the point.
+        hessian: A symmetric matrix, dense, sparse or a LinearOperator, or a function `hessp(x, v)`.
+        x: The point, if `hessian` is a function.
+
+    Examples:
+        >>> ds.diagnostics.curvature([1, 0], np.diag([4, 1]))
+        Curvature(gg=1.0, gHg=4.0, max_step=0.5)
+    """
     product, size = _product(hessian, x)
     g = flat_like("gradient", flat_start("gradient", gradient)[0], (size,))
     squares, bend = _core.dot(g, g), _core.dot(g, product(g))
@@ -200,6 +249,17 @@ def curvature(gradient: ArrayLike, hessian: Any, x: ArrayLike | None = None) -> 
 
 @dataclass(frozen=True)
 class GradientNoise(Stored):
+    """What `gradient_noise` has measured.
+
+    Examples:
+        >>> targets = np.array([0.0, 2.0] * 50)
+        >>> def batch_fn(rows):
+        ...     return 0.0, -targets[rows].mean(keepdims=True)
+        >>> noise = ds.diagnostics.gradient_noise(batch_fn, 100)
+        >>> round(noise.standard_error[4], 1)
+        0.5
+    """
+
     gradient_norm: float
     """‖g‖₂ of the mean gradient."""
     sigma: float
@@ -216,7 +276,26 @@ def gradient_noise(
     probes: int = 1024,
     seed: int | np.random.Generator | None = 0,
 ) -> GradientNoise:
-    """The noise of minibatch gradients, from `train`'s `batch_fn` on up to `probes` examples."""
+    """The noise of minibatch gradients, from `train`'s `batch_fn` on up to `probes` examples.
+
+    Args:
+        batch_fn: A function of the examples' indices that returns their mean loss and gradients.
+        n_samples: The number of examples.
+        batch_sizes: The sizes for which to give the standard error.
+        probes: The most examples to evaluate.
+        seed: The seed that chooses them.
+
+    Examples:
+        >>> targets = np.array([0.0, 2.0] * 50)
+        >>> def batch_fn(rows):
+        ...     return 0.0, -targets[rows].mean(keepdims=True)
+        >>> noise = ds.diagnostics.gradient_noise(batch_fn, 100)
+        >>> round(noise.gradient_norm, 1), round(noise.sigma, 1)
+        (1.0, 1.0)
+
+    References:
+        McCandlish et al., An empirical model of large-batch training, 2018.
+    """
     n_samples = integer("n_samples", n_samples, at_least=2)
     sizes = [integer("each batch size", size, at_least=1) for size in batch_sizes]
     count = min(n_samples, integer("probes", probes, at_least=2))
@@ -242,6 +321,16 @@ def check_gradient(fun: Function, jac: Function | bool, x: ArrayLike, args: obje
 
     A right gradient gives about 1e-8 in float64, away from a minimum. `jac` may be True, as in
     `minimize`. Beyond 200 variables the two are compared along 16 random directions.
+
+    Args:
+        fun: The function, which is called as fun(x, *args).
+        jac: Its gradient as a function, or True if fun returns (value, gradient).
+        x: The point at which to compare.
+        args: Further arguments for fun and jac.
+
+    Examples:
+        >>> round(ds.diagnostics.check_gradient(lambda x: x @ x, lambda x: x, [1, 2]), 3)
+        0.5
     """
     flat, shape = flat_start("x", x)
     objective = Objective(Domain(shape, None, 0), fun, args, jac)

@@ -19,22 +19,80 @@ _Seed: TypeAlias = "np.random.Generator | int | None"
 
 
 def glorot_uniform(shape: Sequence[int], rng: _Seed = None, dtype: DTypeLike = np.float32) -> Array:
-    """Uniform, with variance 2 / (fan_in + fan_out). Suits tanh and linear layers."""
+    """Uniform, with variance 2 / (fan_in + fan_out). Suits tanh and linear layers.
+
+    Args:
+        shape: (fan_in, fan_out), after any axes of a convolution's window.
+        rng: A `numpy.random.Generator`, or a seed for one.
+        dtype: The dtype of the weights.
+
+    Examples:
+        >>> weights = ds.init.glorot_uniform((200, 200), rng=0)
+        >>> round(float(weights.var()), 3)
+        0.005
+
+    References:
+        Glorot and Bengio, Understanding the difficulty of training deep feedforward neural
+        networks, 2010.
+    """
     return _draw(shape, rng, dtype, count_fan_out=True, uniform=True)
 
 
 def glorot_normal(shape: Sequence[int], rng: _Seed = None, dtype: DTypeLike = np.float32) -> Array:
-    """Normal, with variance 2 / (fan_in + fan_out). Suits tanh and linear layers."""
+    """Normal, with variance 2 / (fan_in + fan_out). Suits tanh and linear layers.
+
+    Args:
+        shape: (fan_in, fan_out), after any axes of a convolution's window.
+        rng: A `numpy.random.Generator`, or a seed for one.
+        dtype: The dtype of the weights.
+
+    Examples:
+        >>> weights = ds.init.glorot_normal((200, 200), rng=0)
+        >>> round(float(weights.var()), 3)
+        0.005
+
+    References:
+        Glorot and Bengio, Understanding the difficulty of training deep feedforward neural
+        networks, 2010.
+    """
     return _draw(shape, rng, dtype, count_fan_out=True, uniform=False)
 
 
 def he_uniform(shape: Sequence[int], rng: _Seed = None, dtype: DTypeLike = np.float32) -> Array:
-    """Uniform, with variance 2 / fan_in. Suits ReLU layers."""
+    """Uniform, with variance 2 / fan_in. Suits ReLU layers.
+
+    Args:
+        shape: (fan_in, fan_out), after any axes of a convolution's window.
+        rng: A `numpy.random.Generator`, or a seed for one.
+        dtype: The dtype of the weights.
+
+    Examples:
+        >>> weights = ds.init.he_uniform((200, 200), rng=0)
+        >>> round(float(weights.var()), 3)
+        0.01
+
+    References:
+        He, Zhang, Ren and Sun, Delving deep into rectifiers, 2015.
+    """
     return _draw(shape, rng, dtype, count_fan_out=False, uniform=True)
 
 
 def he_normal(shape: Sequence[int], rng: _Seed = None, dtype: DTypeLike = np.float32) -> Array:
-    """Normal, with variance 2 / fan_in. Suits ReLU layers."""
+    """Normal, with variance 2 / fan_in. Suits ReLU layers.
+
+    Args:
+        shape: (fan_in, fan_out), after any axes of a convolution's window.
+        rng: A `numpy.random.Generator`, or a seed for one.
+        dtype: The dtype of the weights.
+
+    Examples:
+        >>> weights = ds.init.he_normal((200, 200), rng=0)
+        >>> round(float(weights.var()), 3)
+        0.01
+
+    References:
+        He, Zhang, Ren and Sun, Delving deep into rectifiers, 2015.
+    """
     return _draw(shape, rng, dtype, count_fan_out=False, uniform=False)
 
 

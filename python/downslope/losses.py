@@ -93,7 +93,13 @@ class _Loss(Stored):
     def value(
         self, y: ArrayLike, pred: ArrayLike, *, sample_weight: ArrayLike | None = None
     ) -> float:
-        """The mean loss."""
+        """The mean loss.
+
+        Args:
+            y: The targets or labels.
+            pred: The predictions.
+            sample_weight: A weight for each example, or None.
+        """
         examples = self._examples(y, pred, sample_weight)
         return examples.mean_factor() * self._evaluate(examples, 0.0, None)
 
@@ -105,7 +111,14 @@ class _Loss(Stored):
         *,
         sample_weight: ArrayLike | None = None,
     ) -> Array:
-        """The gradient of the mean loss by `pred`; at a kink, the subgradient nearest to zero."""
+        """The gradient of the mean loss by `pred`; at a kink, the subgradient nearest to zero.
+
+        Args:
+            y: The targets or labels.
+            pred: The predictions.
+            out: An array for the gradient, or None for a new one.
+            sample_weight: A weight for each example, or None.
+        """
         return self.value_and_gradient(y, pred, out, sample_weight=sample_weight)[1]
 
     def value_and_gradient(
@@ -116,7 +129,14 @@ class _Loss(Stored):
         *,
         sample_weight: ArrayLike | None = None,
     ) -> tuple[float, Array]:
-        """Both, in one pass."""
+        """The mean loss and its gradient, in one pass.
+
+        Args:
+            y: The targets or labels.
+            pred: The predictions.
+            out: An array for the gradient, or None for a new one.
+            sample_weight: A weight for each example, or None.
+        """
         examples = self._examples(y, pred, sample_weight)
         scale = examples.mean_factor()
         if out is None or not _can_write_directly(out, examples):
@@ -151,7 +171,13 @@ class _ScalarLoss(_Loss):
     def subdifferential(
         self, y: ArrayLike, pred: ArrayLike, *, sample_weight: ArrayLike | None = None
     ) -> tuple[Array, Array]:
-        """The least and greatest subgradient of each example's own loss, times its weight."""
+        """The least and greatest subgradient of each example's own loss, times its weight.
+
+        Args:
+            y: The targets or labels.
+            pred: The predictions.
+            sample_weight: A weight for each example, or None.
+        """
         examples = self._examples(y, pred, sample_weight)
         lower, upper = np.empty_like(examples.pred), np.empty_like(examples.pred)
         _core.ScalarLoss(self._name, self._parameter()).subdifferential(*examples, lower, upper)
@@ -159,14 +185,30 @@ class _ScalarLoss(_Loss):
 
 
 class Absolute(_ScalarLoss):
-    """|r|, where r = pred - y."""
+    """|r|, where r = pred - y.
+
+    Examples:
+        >>> ds.losses.Absolute().value_and_gradient([0, 0], [1, -3])
+        (2.0, array([ 0.5, -0.5]))
+    """
 
     _name = "epsilon_insensitive"
 
 
 @dataclass(frozen=True)
 class EpsilonInsensitive(_ScalarLoss):
-    """max(|r| - epsilon, 0), where r = pred - y."""
+    """max(|r| - epsilon, 0), where r = pred - y.
+
+    Args:
+        epsilon: The size of residual that costs nothing.
+
+    Examples:
+        >>> ds.losses.EpsilonInsensitive(2).value_and_gradient([0, 0], [1, -3])
+        (0.5, array([ 0. , -0.5]))
+
+    References:
+        Vapnik, The Nature of Statistical Learning Theory, 1995.
+    """
 
     epsilon: float = 0.1
     _name = "epsilon_insensitive"
@@ -180,7 +222,18 @@ class EpsilonInsensitive(_ScalarLoss):
 
 @dataclass(frozen=True)
 class Quantile(_ScalarLoss):
-    """q·(y - pred) where pred < y, and (1 - q)·(pred - y) elsewhere: the pinball loss."""
+    """q·(y - pred) where pred < y, and (1 - q)·(pred - y) elsewhere: the pinball loss.
+
+    Args:
+        q: The quantile of y that the best prediction equals, between 0 and 1.
+
+    Examples:
+        >>> ds.losses.Quantile(0.75).value_and_gradient([0, 0], [1, -3])
+        (1.25, array([ 0.125, -0.375]))
+
+    References:
+        Koenker and Bassett, Regression quantiles, 1978.
+    """
 
     q: float = 0.5
     _name = "quantile"
@@ -194,7 +247,18 @@ class Quantile(_ScalarLoss):
 
 @dataclass(frozen=True)
 class Huber(_ScalarLoss):
-    """½r² where |r| ≤ delta, and delta·(|r| - ½delta) elsewhere, where r = pred - y."""
+    """½r² where |r| ≤ delta, and delta·(|r| - ½delta) elsewhere, where r = pred - y.
+
+    Args:
+        delta: The size of residual beyond which the loss is linear.
+
+    Examples:
+        >>> ds.losses.Huber(2).value_and_gradient([0, 0], [1, -3])
+        (2.25, array([ 0.5, -1. ]))
+
+    References:
+        Huber, Robust estimation of a location parameter, 1964.
+    """
 
     delta: float = 1.0
     _name = "huber"
@@ -207,32 +271,63 @@ class Huber(_ScalarLoss):
 
 
 class Squared(_ScalarLoss):
-    """½r², where r = pred - y."""
+    """½r², where r = pred - y.
+
+    Examples:
+        >>> ds.losses.Squared().value_and_gradient([0, 0], [1, -3])
+        (2.5, array([ 0.5, -1.5]))
+    """
 
     _name = "squared"
 
 
 class Hinge(_ScalarLoss):
-    """max(1 - y·pred, 0), for labels ±1."""
+    """max(1 - y·pred, 0), for labels ±1.
+
+    Examples:
+        >>> ds.losses.Hinge().value_and_gradient([1, -1], [2, 0.5])
+        (0.75, array([0. , 0.5]))
+
+    References:
+        Cortes and Vapnik, Support-vector networks, 1995.
+    """
 
     _name = "hinge"
 
 
 class SquaredHinge(_ScalarLoss):
-    """max(1 - y·pred, 0)², for labels ±1."""
+    """max(1 - y·pred, 0)², for labels ±1.
+
+    Examples:
+        >>> ds.losses.SquaredHinge().value_and_gradient([1, -1], [2, 0.5])
+        (1.125, array([-0. ,  1.5]))
+    """
 
     _name = "squared_hinge"
 
 
 class Logistic(_ScalarLoss):
-    """ln(1 + exp(-y·pred)), for labels ±1."""
+    """ln(1 + exp(-y·pred)), for labels ±1.
+
+    Examples:
+        >>> round(ds.losses.Logistic().value([1, -1], [0, 0]), 4)
+        0.6931
+
+    References:
+        Cox, The regression analysis of binary sequences, 1958.
+    """
 
     _name = "logistic"
 
 
 @dataclass(frozen=True)
 class CrossEntropy(_Loss):
-    """ln Σₖ exp(pred[k]) - pred[y], for logits of shape (examples, classes) and class numbers y."""
+    """ln Σₖ exp(pred[k]) - pred[y], for logits of shape (examples, classes) and class numbers y.
+
+    Examples:
+        >>> ds.losses.CrossEntropy().gradient([1], [[0, 0]])
+        array([[ 0.5, -0.5]])
+    """
 
     _examples = staticmethod(_class_examples)
 
@@ -246,12 +341,22 @@ class ZeroOne(Stored):
 
     With labels ±1, an example is wrong where y·pred ≤ 0. With scores of shape (examples, classes)
     and class numbers, it is wrong unless its own class has the one highest score.
+
+    Examples:
+        >>> ds.losses.ZeroOne().value([1, -1], [2, 0.5])
+        0.5
     """
 
     def value(
         self, y: ArrayLike, pred: ArrayLike, *, sample_weight: ArrayLike | None = None
     ) -> float:
-        """The share of examples that are wrong."""
+        """The share of examples that are wrong.
+
+        Args:
+            y: The targets or labels.
+            pred: The predictions.
+            sample_weight: A weight for each example, or None.
+        """
         labels, scores = checks.real_array("y", y), checks.real_array("pred", pred)
         if scores.ndim == 2 and labels.ndim == 1:
             labels, scores = _class_margins(_class_examples(labels, scores, None))

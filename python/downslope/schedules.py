@@ -36,14 +36,38 @@ class _Inverse(Stored):
 
 
 class InverseTime(_Inverse):
-    """c / (1 + t): the classical rate for strongly convex problems."""
+    """c / (1 + t): the classical rate for strongly convex problems.
+
+    Args:
+        c: The first rate.
+
+    Examples:
+        >>> schedule = ds.schedules.InverseTime(1.0)
+        >>> [round(schedule(t), 4) for t in (0, 1, 3)]
+        [1.0, 0.5, 0.25]
+
+    References:
+        Robbins and Monro, A stochastic approximation method, 1951.
+    """
 
     def __call__(self, t: int) -> float:
         return self.c / (1 + t)
 
 
 class InverseSqrt(_Inverse):
-    """c / √(1 + t): the classical rate for subgradient steps."""
+    """c / √(1 + t): the classical rate for subgradient steps.
+
+    Args:
+        c: The first rate.
+
+    Examples:
+        >>> schedule = ds.schedules.InverseSqrt(1.0)
+        >>> [round(schedule(t), 4) for t in (0, 3, 15)]
+        [1.0, 0.5, 0.25]
+
+    References:
+        Zinkevich, Online convex programming and generalized infinitesimal gradient ascent, 2003.
+    """
 
     def __call__(self, t: int) -> float:
         return self.c / math.sqrt(1 + t)
@@ -51,7 +75,17 @@ class InverseSqrt(_Inverse):
 
 @dataclass(frozen=True)
 class Piecewise(Stored):
-    """`values[0]` while t < `boundaries[0]`, then `values[1]` while t < `boundaries[1]`, etc."""
+    """`values[0]` while t < `boundaries[0]`, then `values[1]` while t < `boundaries[1]`, etc.
+
+    Args:
+        boundaries: The rising steps at which the rate changes.
+        values: The rates, of which there is one more than there are boundaries.
+
+    Examples:
+        >>> schedule = ds.schedules.Piecewise([10], [0.1, 0.01])
+        >>> [round(schedule(t), 4) for t in (0, 9, 10)]
+        [0.1, 0.1, 0.01]
+    """
 
     boundaries: Sequence[int]
     values: Sequence[float]
@@ -73,7 +107,18 @@ class Piecewise(Stored):
 
 @dataclass(frozen=True)
 class Exponential(Stored):
-    """lr · gamma^(t / steps): a smooth fall, by the factor `gamma` every `steps` steps."""
+    """lr · gamma^(t / steps): a smooth fall, by the factor `gamma` every `steps` steps.
+
+    Args:
+        lr: The first rate.
+        gamma: The factor by which it falls.
+        steps: The number of steps over which it falls by that factor.
+
+    Examples:
+        >>> schedule = ds.schedules.Exponential(1.0, 0.5, steps=10)
+        >>> [round(schedule(t), 4) for t in (0, 10, 20)]
+        [1.0, 0.5, 0.25]
+    """
 
     lr: float
     gamma: float
@@ -116,14 +161,39 @@ class _Anneal(Stored):
 
 
 class Linear(_Anneal):
-    """A straight line from `lr` at t = 0 to `final` at t = `steps`, and `final` from then on."""
+    """A straight line from `lr` at t = 0 to `final` at t = `steps`, and `final` from then on.
+
+    Args:
+        lr: The first rate.
+        steps: The length of the fall.
+        final: The last rate.
+
+    Examples:
+        >>> schedule = ds.schedules.Linear(1.0, steps=4)
+        >>> [round(schedule(t), 4) for t in (0, 1, 4)]
+        [1.0, 0.75, 0.0]
+    """
 
     def _remaining(self, progress: float) -> float:
         return 1 - progress
 
 
 class Cosine(_Anneal):
-    """Half a cosine from `lr` at t = 0 to `final` at t = `steps`, and `final` from then on."""
+    """Half a cosine from `lr` at t = 0 to `final` at t = `steps`, and `final` from then on.
+
+    Args:
+        lr: The first rate.
+        steps: The length of the fall.
+        final: The last rate.
+
+    Examples:
+        >>> schedule = ds.schedules.Cosine(1.0, steps=4)
+        >>> [round(schedule(t), 4) for t in (0, 1, 4)]
+        [1.0, 0.8536, 0.0]
+
+    References:
+        Loshchilov and Hutter, SGDR: stochastic gradient descent with warm restarts, 2017.
+    """
 
     def _remaining(self, progress: float) -> float:
         return (1 + math.cos(math.pi * progress)) / 2
@@ -134,6 +204,18 @@ class Warmup(Stored):
     """Rises in `steps` equal steps to `schedule(0)`, then runs `schedule` from its start.
 
     The first rate is `schedule(0) / steps`, so no step is wasted. `schedule` may be a number.
+
+    Args:
+        schedule: The schedule or the constant rate that follows.
+        steps: The length of the rise.
+
+    Examples:
+        >>> schedule = ds.schedules.Warmup(0.1, steps=4)
+        >>> [round(schedule(t), 4) for t in (0, 1, 3, 9)]
+        [0.025, 0.05, 0.1, 0.1]
+
+    References:
+        Goyal et al., Accurate, large minibatch SGD, 2017.
     """
 
     schedule: float | Schedule
@@ -156,6 +238,22 @@ class Plateau(Stored):
     Call `step(metric)` after each evaluation. The rate falls once more than `patience` of them in a
     row have failed to beat the best by the fraction `threshold`, and then rests for `cooldown`
     evaluations. It never falls below `min_lr`. An optimizer's checkpoints include this progress.
+
+    Args:
+        lr: The first rate.
+        factor: What the rate is multiplied by when it falls.
+        patience: How many evaluations in a row may fail to improve.
+        threshold: The share by which a metric must beat the best one.
+        min_lr: The least rate.
+        mode: "min" if a lower metric is better, and "max" if a higher one is.
+        cooldown: How many evaluations are ignored after a fall.
+
+    Examples:
+        >>> schedule = ds.schedules.Plateau(1.0, patience=1)
+        >>> for loss in (0.5, 0.5, 0.5):
+        ...     schedule.step(loss)
+        >>> schedule(3)
+        0.1
     """
 
     lr: float

@@ -41,6 +41,14 @@ class Box(BuiltInSet):
     """{x : lower ≤ x ≤ upper}. Bounds are numbers, or arrays that broadcast to x; ±inf is no bound.
 
     They are rounded to x's dtype. A NaN entry of x stays NaN.
+
+    Args:
+        lower: The lower bounds.
+        upper: The upper bounds.
+
+    Examples:
+        >>> ds.sets.Box(0, [1, 2]).project([-1, 5])
+        array([0., 2.])
     """
 
     lower: ArrayLike
@@ -95,7 +103,12 @@ class Box(BuiltInSet):
 
 
 class NonNegative(Box):
-    """{x : x ≥ 0}."""
+    """{x : x ≥ 0}.
+
+    Examples:
+        >>> ds.sets.NonNegative().project([-1, 5])
+        array([0., 5.])
+    """
 
     def __init__(self) -> None:
         super().__init__(0.0, math.inf)
@@ -129,7 +142,16 @@ class _Lines(BuiltInSet):
 
 @dataclass(frozen=True, eq=False)
 class L2Ball(_Lines):
-    """{x : ‖x‖₂ ≤ radius}. With `axis=1`, each row of a matrix lies in its own ball."""
+    """{x : ‖x‖₂ ≤ radius}. With `axis=1`, each row of a matrix lies in its own ball.
+
+    Args:
+        radius: The largest Euclidean norm.
+        axis: None for one set over all entries, or the axis along which each line has its own.
+
+    Examples:
+        >>> ds.sets.L2Ball(1).project([3, 4])
+        array([0.6, 0.8])
+    """
 
     radius: float = 1.0
     axis: int | None = None
@@ -144,7 +166,19 @@ class L2Ball(_Lines):
 
 @dataclass(frozen=True, eq=False)
 class L1Ball(_Lines):
-    """{x : ‖x‖₁ ≤ radius}. With `axis=1`, each row of a matrix lies in its own ball."""
+    """{x : ‖x‖₁ ≤ radius}. With `axis=1`, each row of a matrix lies in its own ball.
+
+    Args:
+        radius: The largest sum of magnitudes.
+        axis: None for one set over all entries, or the axis along which each line has its own.
+
+    Examples:
+        >>> ds.sets.L1Ball(2).project([3, -2])
+        array([ 1.5, -0.5])
+
+    References:
+        Condat, Fast projection onto the simplex and the L1 ball, 2016.
+    """
 
     radius: float = 1.0
     axis: int | None = None
@@ -156,7 +190,19 @@ class L1Ball(_Lines):
 
 @dataclass(frozen=True, eq=False)
 class Simplex(_Lines):
-    """{x : x ≥ 0, Σx = total}. With `axis=1`, each row of a matrix lies in its own simplex."""
+    """{x : x ≥ 0, Σx = total}. With `axis=1`, each row of a matrix lies in its own simplex.
+
+    Args:
+        total: The sum of the entries.
+        axis: None for one set over all entries, or the axis along which each line has its own.
+
+    Examples:
+        >>> ds.sets.Simplex().project([1, 0.5, -1])
+        array([0.75, 0.25, 0.  ])
+
+    References:
+        Condat, Fast projection onto the simplex and the L1 ball, 2016.
+    """
 
     total: float = 1.0
     axis: int | None = None
@@ -210,12 +256,30 @@ class _Plane(BuiltInSet):
 
 
 class Halfspace(_Plane):
-    """{x : Σ aᵢxᵢ ≤ b}, where a has the shape of x."""
+    """{x : Σ aᵢxᵢ ≤ b}, where a has the shape of x.
+
+    Args:
+        a: The normal, which points out of the set.
+        b: The limit on the sum.
+
+    Examples:
+        >>> ds.sets.Halfspace([1, 1], 1).project([2, 1])
+        array([1., 0.])
+    """
 
     _kind = _core.SetKind.halfspace
 
 
 class Hyperplane(_Plane):
-    """{x : Σ aᵢxᵢ = b}, where a has the shape of x."""
+    """{x : Σ aᵢxᵢ = b}, where a has the shape of x.
+
+    Args:
+        a: The normal.
+        b: The value of the sum.
+
+    Examples:
+        >>> ds.sets.Hyperplane([1, 1], 1).project([0, 0])
+        array([0.5, 0.5])
+    """
 
     _kind = _core.SetKind.hyperplane

@@ -1,9 +1,10 @@
 """Changes that no thread, forked child or Ctrl-C may see half-way."""
 
-import os
 import threading
 import weakref
 from collections.abc import Callable, Sequence
+
+from downslope._engine.forks import at_fork
 
 # While a fork waits for one lock it holds the others, and so could block that lock's owner. It
 # therefore lets go of all of them after this many seconds, and tries again.
@@ -40,7 +41,7 @@ def _release_all() -> None:
         _held.pop().release()  # The registry is the last, since it guards this list.
 
 
-os.register_at_fork(before=_take_all, after_in_parent=_release_all, after_in_child=_release_all)
+at_fork(before=_take_all, after_in_parent=_release_all, after_in_child=_release_all)
 
 
 def run_to_the_end(actions: Sequence[Callable[[], object]]) -> None:

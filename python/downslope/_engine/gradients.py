@@ -23,10 +23,15 @@ class Rows(Stored):
     shape, such as (batch, tokens); `values` then has that shape followed by the shape of a row.
     Other rows feel `weight_decay`, `l1` and `average` later: see `Optimizer.catch_up`.
 
-    >>> table = np.zeros((3, 2))
-    >>> ds.SGD(table, lr=1).step(ds.Rows([2, 2], [[1, 2], [3, 4]]))
-    >>> table[2]
-    array([-4., -6.])
+    Args:
+        indices: The rows' numbers.
+        values: Their gradients.
+
+    Examples:
+        >>> table = np.zeros((3, 2))
+        >>> ds.SGD(table, lr=1).step(ds.Rows([2, 2], [[1, 2], [3, 4]]))
+        >>> table[2]
+        array([-4., -6.])
     """
 
     indices: ArrayLike

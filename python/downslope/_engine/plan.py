@@ -16,10 +16,16 @@ from downslope._engine.state_files import StateFiles
 class StepInfo(Stored):
     """What an optimizer's `last_step` says. A norm that was not measured is None.
 
-    >>> opt = ds.SGD(np.zeros(2), lr=0.5, track=True)
-    >>> opt.step([3, 4])
-    >>> opt.last_step
-    StepInfo(grad_norm=5.0, step_norm=2.5, skipped=False)
+    Args:
+        grad_norm: The Euclidean norm of all gradients, before clipping.
+        step_norm: That of the change in all weights.
+        skipped: Whether `on_nonfinite="skip"` dropped the step.
+
+    Examples:
+        >>> opt = ds.SGD(np.zeros(2), lr=0.5, track=True)
+        >>> opt.step([3, 4])
+        >>> opt.last_step
+        StepInfo(grad_norm=5.0, step_norm=2.5, skipped=False)
     """
 
     grad_norm: float | None

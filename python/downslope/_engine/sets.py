@@ -15,11 +15,12 @@ from downslope._engine.pickling import Stored
 class ConvexSet(Protocol):
     """What `project=` takes: any object with this method.
 
-    >>> class UnitCube:
-    ...     def project(self, x):
-    ...         return np.clip(x, 0, 1)
-    >>> ds.minimize(lambda x: np.sum((x - 2) ** 2), [0.5], project=UnitCube()).x
-    array([1.])
+    Examples:
+        >>> class UnitCube:
+        ...     def project(self, x):
+        ...         return np.clip(x, 0, 1)
+        >>> ds.minimize(lambda x: np.sum((x - 2) ** 2), [0.5], project=UnitCube()).x
+        array([1.])
     """
 
     def project(self, x: Any, /) -> Any:
@@ -36,6 +37,10 @@ class BuiltInSet(Stored):
         """Return the point of the set that is nearest to x. `out=x` works in place.
 
         The result is float32 if x is, and otherwise float64.
+
+        Args:
+            x: An array of any shape.
+            out: An array of that shape for the result, or None for a new one.
         """
         region = self._last
         if region is not None and (result := region.project(x, out)) is not None:
@@ -57,6 +62,10 @@ class BuiltInSet(Stored):
         """Whether x lies in the set, to the relative tolerance `tol`.
 
         The default allows for rounding alone: 1e-6 for float32, and otherwise 1e-12.
+
+        Args:
+            x: An array of any shape.
+            tol: The tolerance, or None for the default.
         """
         array = checks.real_array("x", x)
         array = np.asarray(array, checks.float_dtype(array))

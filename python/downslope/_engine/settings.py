@@ -16,10 +16,11 @@ from downslope._engine.storage import STATE_DTYPES
 class Schedule(Protocol):
     """What `lr=` takes besides a number: any function or object that can be called like this.
 
-    >>> w = np.zeros(1)
-    >>> opt = ds.SGD(w, lr=lambda t: 0.5**t)
-    >>> opt.step([1]), opt.step([1]), w
-    (None, None, array([-1.5]))
+    Examples:
+        >>> w = np.zeros(1)
+        >>> opt = ds.SGD(w, lr=lambda t: 0.5**t)
+        >>> opt.step([1]), opt.step([1]), w
+        (None, None, array([-1.5]))
     """
 
     def __call__(self, t: int, /) -> float:

@@ -3,13 +3,28 @@
 import contextlib
 import mmap
 import os
-import tempfile
+import sys
 import weakref
 from pathlib import Path
 
 import numpy as np
 
 from downslope._engine.checks import Array
+
+_NEW_FILE = os.O_RDWR | os.O_CREAT | os.O_EXCL
+if sys.platform == "win32":  # It cannot delete a file that is still mapped, but can once it is not.
+    _NEW_FILE |= os.O_BINARY | os.O_TEMPORARY
+_ZEROS_PER_WRITE = 1 << 20
+
+
+def _reserve(descriptor: int, start: int, size: int) -> None:
+    """Take the disk space for a part of a file that is still all zeros."""
+    if sys.platform == "linux":
+        os.posix_fallocate(descriptor, start, size)
+        return
+    os.lseek(descriptor, start, os.SEEK_SET)
+    while size > 0:
+        size -= os.write(descriptor, bytes(min(size, _ZEROS_PER_WRITE)))
 
 
 def address_of(array: Array) -> int:
@@ -27,7 +42,8 @@ class StateFiles:
     """A file is deleted once no array is left in it.
 
     Each mapping holds a descriptor. So that a thousand small requests need only a few, a new file
-    is as long as all earlier ones together. The part that is not handed out takes no disk space.
+    is as long as all earlier ones together. The part that is not handed out takes no disk space,
+    except on Windows.
     """
 
     def __init__(self, directory: str | os.PathLike[str]) -> None:
@@ -52,7 +68,7 @@ class StateFiles:
         try:
             if self._used + size > len(self._newest):
                 self._open(max(size, self._total))
-            os.posix_fallocate(self._descriptor, self._used, size)
+            _reserve(self._descriptor, self._used, size)
         except OSError as error:
             self.start_afresh()
             message = f"{error.strerror}: state_dir cannot hold {size:,} more bytes"
@@ -61,7 +77,8 @@ class StateFiles:
         return self._newest[self._used - size : self._used]
 
     def _open(self, size: int) -> None:
-        descriptor, path = tempfile.mkstemp(".state", "downslope-", self.directory)
+        path = str(self.directory / f"downslope-{os.urandom(8).hex()}.state")
+        descriptor = os.open(path, _NEW_FILE, 0o600)
         try:
             os.ftruncate(descriptor, size)
             mapping = mmap.mmap(descriptor, size)

@@ -27,15 +27,17 @@ _LEAST_WEIGHT, _MOST_WEIGHT = 2.0**-20, 2.0**30
 class DataParallel:
     """An optimizer whose `step` averages the gradients over the ranks, in one collective.
 
-    opt: This rank's optimizer. All ranks must build theirs with the same settings.
-    comm: The communicator, or None for MPI.COMM_WORLD.
-
     It starts by copying rank 0's parameters and state to the others. All else is `opt`'s.
 
-    >>> opt = ds.distributed.DataParallel(ds.SGD(np.zeros(2), lr=0.5))
-    >>> opt.step([1, 2])
-    >>> opt.params
-    array([-0.5, -1. ])
+    Args:
+        opt: This rank's optimizer. All ranks must build theirs with the same settings.
+        comm: The communicator, or None for MPI.COMM_WORLD.
+
+    Examples:
+        >>> opt = ds.distributed.DataParallel(ds.SGD(np.zeros(2), lr=0.5))
+        >>> opt.step([1, 2])
+        >>> opt.params
+        array([-0.5, -1. ])
     """
 
     def __init__(self, opt: Optimizer, comm: Any = None) -> None:

@@ -22,16 +22,18 @@ def fit(
 ) -> Any:
     """Fit a linear model to the rows of all ranks, and return it. Each rank gets the same model.
 
-    estimator: A `LinearClassifier` or `LinearRegressor`. Whatever its `solver`, it is fitted by
-        Newton-CG, whose passes over the rows add up across ranks. With `warm_start`, all start from
-        rank 0's model.
-    X, y, sample_weight, offset: This rank's shard. Shards may differ in size, lack a class, or be
-        empty.
-    comm: The communicator, or None for MPI.COMM_WORLD.
+    Args:
+        estimator: A `LinearClassifier` or `LinearRegressor`. Whatever its `solver`, it is fitted by
+            Newton-CG, whose passes over the rows add up across ranks. With `warm_start`, all start
+            from rank 0's model.
+        X, y, sample_weight, offset: This rank's shard. Shards may differ in size, lack a class, or
+            be empty.
+        comm: The communicator, or None for MPI.COMM_WORLD.
 
-    >>> model = ds.linear.LinearRegressor(alpha=0)
-    >>> ds.distributed.fit(model, [[0], [1], [2]], [1, 3, 5]).coef_.round(3)
-    array([2.])
+    Examples:
+        >>> model = ds.linear.LinearRegressor(alpha=0)
+        >>> ds.distributed.fit(model, [[0], [1], [2]], [1, 3, 5]).coef_.round(3)
+        array([2.])
     """
     from downslope.linear import LinearClassifier, LinearRegressor
 

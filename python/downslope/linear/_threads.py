@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +10,7 @@ from typing import Any, TypeVar
 from threadpoolctl import ThreadpoolController
 
 from downslope import _core
+from downslope._engine.forks import at_fork
 
 _T = TypeVar("_T")
 _R = TypeVar("_R")
@@ -72,4 +72,4 @@ class _SerialBlas:
 
 # Idle BLAS threads spin, and would take the cores from our passes.
 serial_blas = _SerialBlas()
-os.register_at_fork(after_in_child=serial_blas.reset_after_fork)
+at_fork(after_in_child=serial_blas.reset_after_fork)

@@ -13,16 +13,19 @@ class Adam(Optimizer):
 
     A hat divides by 1 - βᵗ. Equal to torch.optim.Adam. Kingma and Ba, 2015.
 
-    lr: The rate η, as a number or a schedule.
-    betas, eps: (β₁, β₂) and ε.
-    amsgrad: Divide by the largest r so far.
-    eps_inside_sqrt: Divide by √(r̂ + ε) instead.
-    shared: See `Optimizer`.
+    Args:
+        params: One array, or any nesting of dicts, lists and tuples of them.
+        lr: The rate η, as a number or a schedule.
+        betas, eps: (β₁, β₂) and ε.
+        amsgrad: Divide by the largest r so far.
+        eps_inside_sqrt: Divide by √(r̂ + ε) instead.
+        **shared: See `Optimizer`.
 
-    >>> w = np.ones(2)
-    >>> ds.Adam(w).step([1, -2])
-    >>> w.round(3)
-    array([0.999, 1.001])
+    Examples:
+        >>> w = np.ones(2)
+        >>> ds.Adam(w).step([1, -2])
+        >>> w.round(3)
+        array([0.999, 1.001])
     """
 
     _rule = RULES["Adam"]
@@ -46,10 +49,15 @@ class AdamW(Adam):
     Equal to torch.optim.AdamW. Loshchilov and Hutter, 2019. It has the arguments of `Adam`, and
     `weight_decay` defaults to 0.01.
 
-    >>> w = np.ones(2)
-    >>> ds.AdamW(w, lr=0.1).step([1, -2])
-    >>> w.round(3)
-    array([0.899, 1.099])
+    Args:
+        params, lr, betas, eps, amsgrad, eps_inside_sqrt: As for `Adam`.
+        **shared: See `Optimizer`.
+
+    Examples:
+        >>> w = np.ones(2)
+        >>> ds.AdamW(w, lr=0.1).step([1, -2])
+        >>> w.round(3)
+        array([0.899, 1.099])
     """
 
     _rule = RULES["AdamW"]
@@ -60,14 +68,17 @@ class Adamax(Optimizer):
 
     Equal to torch.optim.Adamax. Kingma and Ba, 2015.
 
-    lr: The rate η, as a number or a schedule.
-    betas, eps: (β₁, β₂) and ε.
-    shared: See `Optimizer`.
+    Args:
+        params: One array, or any nesting of dicts, lists and tuples of them.
+        lr: The rate η, as a number or a schedule.
+        betas, eps: (β₁, β₂) and ε.
+        **shared: See `Optimizer`.
 
-    >>> w = np.ones(2)
-    >>> ds.Adamax(w).step([1, -2])
-    >>> w.round(3)
-    array([0.998, 1.002])
+    Examples:
+        >>> w = np.ones(2)
+        >>> ds.Adamax(w).step([1, -2])
+        >>> w.round(3)
+        array([0.998, 1.002])
     """
 
     _rule = RULES["Adamax"]
@@ -88,17 +99,20 @@ class NAdam(Optimizer):
 
     Equal to torch.optim.NAdam. Dozat, 2016.
 
-    lr: The rate η, as a number or a schedule.
-    betas, eps: As for `Adam`.
-    momentum_decay: ψ.
-    decoupled_weight_decay: Take `weight_decay` from the weights, as AdamW does.
-    eps_inside_sqrt: Add ε inside the root instead.
-    shared: See `Optimizer`.
+    Args:
+        params: One array, or any nesting of dicts, lists and tuples of them.
+        lr: The rate η, as a number or a schedule.
+        betas, eps: As for `Adam`.
+        momentum_decay: ψ.
+        decoupled_weight_decay: Take `weight_decay` from the weights, as AdamW does.
+        eps_inside_sqrt: Add ε inside the root instead.
+        **shared: See `Optimizer`.
 
-    >>> w = np.ones(2)
-    >>> ds.NAdam(w).step([1, -2])
-    >>> w.round(3)
-    array([0.998, 1.002])
+    Examples:
+        >>> w = np.ones(2)
+        >>> ds.NAdam(w).step([1, -2])
+        >>> w.round(3)
+        array([0.998, 1.002])
     """
 
     _rule = RULES["NAdam"]
@@ -122,16 +136,19 @@ class RAdam(Optimizer):
 
     Its first few steps are w -= ηŝ. Equal to torch.optim.RAdam. Liu et al., 2020.
 
-    lr: The rate η, as a number or a schedule.
-    betas, eps: As for `Adam`.
-    decoupled_weight_decay: Take `weight_decay` from the weights, as AdamW does.
-    eps_inside_sqrt: Add ε inside the root instead.
-    shared: See `Optimizer`.
+    Args:
+        params: One array, or any nesting of dicts, lists and tuples of them.
+        lr: The rate η, as a number or a schedule.
+        betas, eps: As for `Adam`.
+        decoupled_weight_decay: Take `weight_decay` from the weights, as AdamW does.
+        eps_inside_sqrt: Add ε inside the root instead.
+        **shared: See `Optimizer`.
 
-    >>> w = np.ones(2)
-    >>> ds.RAdam(w).step([1, -2])
-    >>> w.round(3)
-    array([0.999, 1.002])
+    Examples:
+        >>> w = np.ones(2)
+        >>> ds.RAdam(w).step([1, -2])
+        >>> w.round(3)
+        array([0.999, 1.002])
     """
 
     _rule = RULES["RAdam"]
@@ -154,14 +171,17 @@ class Lion(Optimizer):
 
     Equal to Optax's `lion`. Chen et al., 2023.
 
-    lr: The rate η, as a number or a schedule. Take a third to a tenth of Adam's.
-    betas: (β₁, β₂).
-    shared: See `Optimizer`. `weight_decay` is taken from the weights, as in AdamW.
+    Args:
+        params: One array, or any nesting of dicts, lists and tuples of them.
+        lr: The rate η, as a number or a schedule. Take a third to a tenth of Adam's.
+        betas: (β₁, β₂).
+        **shared: See `Optimizer`. `weight_decay` is taken from the weights, as in AdamW.
 
-    >>> w = np.ones(2)
-    >>> ds.Lion(w, lr=0.01).step([1, -2])
-    >>> w.round(3)
-    array([0.99, 1.01])
+    Examples:
+        >>> w = np.ones(2)
+        >>> ds.Lion(w, lr=0.01).step([1, -2])
+        >>> w.round(3)
+        array([0.99, 1.01])
     """
 
     _rule = RULES["Lion"]

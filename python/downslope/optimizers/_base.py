@@ -36,28 +36,33 @@ class Optimizer:
     writable, contiguous, and real or complex floats. `step` changes them in place. Every optimizer
     takes these keywords, or refuses one that has no meaning for it. They apply in this order:
 
-    maximize: Negate the gradient.
-    clip_norm: Scale all gradients by min(1, clip_norm / ‖g‖₂), with the norm over all arrays.
-    clip_value: Clamp each entry of the gradient to ±clip_value.
-    weight_decay: Add weight_decay · w to the gradient. Some rules decay the weights instead.
-    lr: The rule's rate: a number, or a callable of the number of steps already taken.
-    l1: Soft-threshold the weights, so that they settle on the minimum of f + l1 · ‖w‖₁.
-    project: Keep each array in this set, from `ds.sets` or any object with `project(x)`.
-    average: Keep a `ds.Polyak`, `ds.SWA` or `ds.EMA` average of the weights.
-    track: Measure the norms in `last_step`.
-    state_dtype: "bfloat16" or "int8" keeps the moments in 16 or 8 bits, rounded stochastically.
-    master_weights: Step 16-bit arrays as float32 ones, in place of rounding them stochastically.
-    state_dir: Keep the state in memory-mapped files in this directory.
-    on_nonfinite: For a NaN or infinite gradient, "raise" (the default) steps the other entries and
-        raises FloatingPointError; "skip" drops the whole step; "propagate" does not look.
-    overrides: {key or index: {keyword: value}}, for single parameters. A tuple of keys is a path
-        into nested parameters. What is given for a container applies to all the arrays in it.
+    Args:
+        params: One array, or any nesting of dicts, lists and tuples of them.
+        maximize: Negate the gradient.
+        clip_norm: Scale all gradients by min(1, clip_norm / ‖g‖₂), with the norm over all arrays.
+        clip_value: Clamp each entry of the gradient to ±clip_value.
+        weight_decay: Add weight_decay · w to the gradient. Some rules decay the weights instead.
+        lr: The rule's rate: a number, or a callable of the number of steps already taken.
+        l1: Soft-threshold the weights, so that they settle on the minimum of f + l1 · ‖w‖₁.
+        project: Keep each array in this set, from `ds.sets` or any object with `project(x)`.
+        average: Keep a `ds.Polyak`, `ds.SWA` or `ds.EMA` average of the weights.
+        track: Measure the norms in `last_step`.
+        state_dtype: "bfloat16" or "int8" keeps the moments in 16 or 8 bits, rounded stochastically.
+        master_weights: Step 16-bit arrays as float32 ones, in place of rounding them
+            stochastically.
+        state_dir: Keep the state in memory-mapped files in this directory.
+        on_nonfinite: For a NaN or infinite gradient, "raise" (the default) steps the other entries
+            and raises FloatingPointError; "skip" drops the whole step; "propagate" does not look.
+        overrides: {key or index: {keyword: value}}, for single parameters. A tuple of keys is a
+            path into nested parameters. What is given for a container applies to all the arrays in
+            it.
 
-    >>> params = {"layer": {"W": np.ones(2), "b": np.ones(1)}}
-    >>> opt = ds.SGD(params, lr=0.5, overrides={("layer", "b"): {"lr": 0.25}})
-    >>> opt.step({"layer": {"W": [1, 2], "b": [1]}})
-    >>> params
-    {'layer': {'W': array([0.5, 0. ]), 'b': array([0.75])}}
+    Examples:
+        >>> params = {"layer": {"W": np.ones(2), "b": np.ones(1)}}
+        >>> opt = ds.SGD(params, lr=0.5, overrides={("layer", "b"): {"lr": 0.25}})
+        >>> opt.step({"layer": {"W": [1, 2], "b": [1]}})
+        >>> params
+        {'layer': {'W': array([0.5, 0. ]), 'b': array([0.75])}}
     """
 
     _rule: ClassVar[Rule]
@@ -132,6 +137,9 @@ class Optimizer:
 
         Each gradient is an array of any real dtype and layout, a `ds.Rows`, or None to skip that
         parameter. Gradients are never written. A call that is refused changes nothing.
+
+        Args:
+            grads: The gradients, in the structure of `params`.
         """
         if self._shortcut.step(grads):
             return
@@ -152,15 +160,17 @@ class Optimizer:
         call this before you read rows from your own array. `params`, `averaged` and all ways of
         saving call it themselves.
 
-        rows: The row indices of each array, or None to leave it, in the structure of `params`. By
-            default, all rows of all arrays catch up.
+        Args:
+            rows: The row indices of each array, or None to leave it, in the structure of `params`.
+                By default, all rows of all arrays catch up.
 
-        >>> table = np.ones((2, 1))
-        >>> opt = ds.SGD(table, lr=0.5, weight_decay=1)
-        >>> opt.step(ds.Rows([0], [[1]]))
-        >>> opt.catch_up([1])
-        >>> table.ravel()
-        array([0. , 0.5])
+        Examples:
+            >>> table = np.ones((2, 1))
+            >>> opt = ds.SGD(table, lr=0.5, weight_decay=1)
+            >>> opt.step(ds.Rows([0], [[1]]))
+            >>> opt.catch_up([1])
+            >>> table.ravel()
+            array([0. , 0.5])
         """
         with self._lock:
             if rows is None:
@@ -255,12 +265,20 @@ class Optimizer:
             return _state.snapshot(self, copy=True)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Copy in a `state_dict`, after checking all of it. It may have another `state_dtype`."""
+        """Copy in a `state_dict`, after checking all of it. It may have another `state_dtype`.
+
+        Args:
+            state: What `state_dict` returned.
+        """
         with self._lock:
             _state.restore(self, state, with_weights=False)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the weights and the state to `path`, atomically, as an .npz without pickles."""
+        """Write the weights and the state to `path`, atomically, as an .npz without pickles.
+
+        Args:
+            path: The file, which is replaced if it exists.
+        """
         with self._lock:
             self._refuse_while_swapped("save")
             self._plan.check_unchanged()
@@ -268,7 +286,11 @@ class Optimizer:
             _files.write(path, _state.snapshot(self, copy=False, with_weights=True))
 
     def load(self, path: str | os.PathLike[str]) -> None:
-        """Restore the weights and the state from `save`'s file, after checking all of it."""
+        """Restore the weights and the state from `save`'s file, after checking all of it.
+
+        Args:
+            path: The file.
+        """
         with self._lock:
             self._refuse_while_swapped("load")
             self._plan.check_unchanged()

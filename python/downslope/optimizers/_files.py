@@ -9,6 +9,7 @@ import math
 import os
 import re
 import stat
+import sys
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -101,6 +102,8 @@ def _replacing(target: Path) -> Iterator[BinaryIO]:
 
 def _grant_access_like(old: os.stat_result, path: Path) -> None:
     """As far as the file system and our rights allow. Failing leaves it open to its owner alone."""
+    if sys.platform == "win32":
+        return  # There the new file inherits the access rules of its folder.
     for owner, group in ((-1, old.st_gid), (old.st_uid, -1)):
         with contextlib.suppress(OSError):
             os.chown(path, owner, group)

@@ -15,16 +15,19 @@ class Adafactor(Optimizer):
     last two axes of an array are its rows and columns, and it must be in C order. Equal to
     torch.optim.Adafactor. Shazeer and Stern, 2018.
 
-    lr: η, the greatest step relative to the weights, as a number or a schedule.
-    beta2_decay: Step t gives its g² the share t^beta2_decay of r.
-    eps: (ε₁, ε₂). None stands for the precision of the dtype.
-    d: The root mean square above which an update is scaled down.
-    shared: See `Optimizer`. `weight_decay` is taken from the weights, as in AdamW.
+    Args:
+        params: One array, or any nesting of dicts, lists and tuples of them.
+        lr: η, the greatest step relative to the weights, as a number or a schedule.
+        beta2_decay: Step t gives its g² the share t^beta2_decay of r.
+        eps: (ε₁, ε₂). None stands for the precision of the dtype.
+        d: The root mean square above which an update is scaled down.
+        **shared: See `Optimizer`. `weight_decay` is taken from the weights, as in AdamW.
 
-    >>> w = np.ones(2)
-    >>> ds.Adafactor(w).step([1, -2])
-    >>> w.round(3)
-    array([0.99, 1.01])
+    Examples:
+        >>> w = np.ones(2)
+        >>> ds.Adafactor(w).step([1, -2])
+        >>> w.round(3)
+        array([0.99, 1.01])
     """
 
     _rule = RULES["Adafactor"]
@@ -47,14 +50,17 @@ class LAMB(Optimizer):
     With u = ŝ / (√r̂ + ε) + weight_decay·w, it takes w -= ηu·‖w‖ / ‖u‖, or ηu if either norm is
     zero. Equal to Optax's `lamb`. You et al., 2020.
 
-    lr: η, the length of a step relative to the weights, as a number or a schedule.
-    betas, eps: As for `Adam`.
-    shared: See `Optimizer`.
+    Args:
+        params: One array, or any nesting of dicts, lists and tuples of them.
+        lr: η, the length of a step relative to the weights, as a number or a schedule.
+        betas, eps: As for `Adam`.
+        **shared: See `Optimizer`.
 
-    >>> w = np.ones(2)
-    >>> ds.LAMB(w, lr=0.1).step([1, -2])
-    >>> w.round(3)
-    array([0.9, 1.1])
+    Examples:
+        >>> w = np.ones(2)
+        >>> ds.LAMB(w, lr=0.1).step([1, -2])
+        >>> w.round(3)
+        array([0.9, 1.1])
     """
 
     _rule = RULES["LAMB"]
@@ -76,20 +82,24 @@ class Muon(Optimizer):
     Equal to torch.optim.Muon, but for PyTorch's rounding to bfloat16. NumPy's BLAS multiplies the
     matrices. Jordan et al., 2024.
 
-    lr: The rate η, as a number or a schedule.
-    momentum: μ in b = μb + (1 - μ)g.
-    nesterov: Orthogonalize μb + (1 - μ)g in place of b.
-    ns_coefficients, ns_steps: Each of so many iterations maps a singular value x to ax + bx³ + cx⁵.
-    eps: The least norm by which the direction is divided first.
-    adjust_lr_fn: None or "original" multiplies η by √max(1, rows / columns), and
-        "match_rms_adamw" by 0.2·√max(rows, columns).
-    shared: See `Optimizer`. `weight_decay` defaults to 0.1, and is taken from the weights. It
-        refuses `l1`, and any set but a box.
+    Args:
+        params: One array, or any nesting of dicts, lists and tuples of them.
+        lr: The rate η, as a number or a schedule.
+        momentum: μ in b = μb + (1 - μ)g.
+        nesterov: Orthogonalize μb + (1 - μ)g in place of b.
+        ns_coefficients, ns_steps: Each of so many iterations maps a singular value x to ax + bx³ +
+            cx⁵.
+        eps: The least norm by which the direction is divided first.
+        adjust_lr_fn: None or "original" multiplies η by √max(1, rows / columns), and
+            "match_rms_adamw" by 0.2·√max(rows, columns).
+        **shared: See `Optimizer`. `weight_decay` defaults to 0.1, and is taken from the weights. It
+            refuses `l1`, and any set but a box.
 
-    >>> w = np.zeros((1, 2))
-    >>> ds.Muon(w, lr=0.1).step([[3, 0]])
-    >>> w.round(3)
-    array([[-0.07,  0.  ]])
+    Examples:
+        >>> w = np.zeros((1, 2))
+        >>> ds.Muon(w, lr=0.1).step([[3, 0]])
+        >>> w.round(3)
+        array([[-0.07,  0.  ]])
     """
 
     _rule = RULES["Muon"]

@@ -13,17 +13,20 @@ class SGD(Optimizer):
 
     Equal to torch.optim.SGD. Polyak, 1964; Sutskever et al., 2013.
 
-    lr: The rate η, as a number or a schedule.
-    momentum: μ.
-    dampening: As above. The first step is not dampened.
-    nesterov: Step by w -= η(g + μb). The array then holds the look-ahead point.
-    lr_in_velocity: Take the textbook form v = μv - ηg, w += v, which differs once η varies.
-    shared: See `Optimizer`.
+    Args:
+        params: One array, or any nesting of dicts, lists and tuples of them.
+        lr: The rate η, as a number or a schedule.
+        momentum: μ.
+        dampening: As above. The first step is not dampened.
+        nesterov: Step by w -= η(g + μb). The array then holds the look-ahead point.
+        lr_in_velocity: Take the textbook form v = μv - ηg, w += v, which differs once η varies.
+        **shared: See `Optimizer`.
 
-    >>> w = np.ones(2)
-    >>> ds.SGD(w, lr=0.1).step([1, -2])
-    >>> w.round(3)
-    array([0.9, 1.2])
+    Examples:
+        >>> w = np.ones(2)
+        >>> ds.SGD(w, lr=0.1).step([1, -2])
+        >>> w.round(3)
+        array([0.9, 1.2])
     """
 
     _rule = RULES["SGD"]
@@ -47,15 +50,18 @@ class ASGD(Optimizer):
     `averaged` is the mean of the iterates after step t0, and until then the last one. Equal to
     torch.optim.ASGD, where a change of lr takes effect one step late. Polyak and Juditsky, 1992.
 
-    lr: The first rate, as a number or a schedule.
-    lambd, alpha: λ and α.
-    t0: The step after which averaging starts.
-    shared: See `Optimizer`. It refuses `state_dtype`.
+    Args:
+        params: One array, or any nesting of dicts, lists and tuples of them.
+        lr: The first rate, as a number or a schedule.
+        lambd, alpha: λ and α.
+        t0: The step after which averaging starts.
+        **shared: See `Optimizer`. It refuses `state_dtype`.
 
-    >>> w = np.ones(2)
-    >>> ds.ASGD(w).step([1, -2])
-    >>> w.round(3)
-    array([0.99, 1.02])
+    Examples:
+        >>> w = np.ones(2)
+        >>> ds.ASGD(w).step([1, -2])
+        >>> w.round(3)
+        array([0.99, 1.02])
     """
 
     _rule = RULES["ASGD"]
@@ -77,16 +83,19 @@ class AdaGrad(Optimizer):
 
     Equal to torch.optim.Adagrad. Duchi et al., 2011.
 
-    lr, lr_decay, eps: As above. lr is a number or a schedule.
-    initial_accumulator_value: The first r.
-    eps_inside_sqrt: Divide by √(r + ε) instead, as Optax does.
-    rowwise: Keep one r for each row of a C-ordered table, which adds the mean of the row's g².
-    shared: See `Optimizer`.
+    Args:
+        params: One array, or any nesting of dicts, lists and tuples of them.
+        lr, lr_decay, eps: As above. lr is a number or a schedule.
+        initial_accumulator_value: The first r.
+        eps_inside_sqrt: Divide by √(r + ε) instead, as Optax does.
+        rowwise: Keep one r for each row of a C-ordered table, which adds the mean of the row's g².
+        **shared: See `Optimizer`.
 
-    >>> w = np.ones(2)
-    >>> ds.AdaGrad(w).step([1, -2])
-    >>> w.round(3)
-    array([0.99, 1.01])
+    Examples:
+        >>> w = np.ones(2)
+        >>> ds.AdaGrad(w).step([1, -2])
+        >>> w.round(3)
+        array([0.99, 1.01])
     """
 
     _rule = RULES["AdaGrad"]
@@ -110,17 +119,20 @@ class RMSProp(Optimizer):
 
     Equal to torch.optim.RMSprop. Tieleman and Hinton, 2012.
 
-    lr: The rate η, as a number or a schedule.
-    alpha, eps: α and ε.
-    momentum: Pass the quotient through a buffer that decays by this factor.
-    centered: Subtract the squared running mean of g from r.
-    eps_inside_sqrt: Divide by √(r + ε) instead, as Optax does.
-    shared: See `Optimizer`.
+    Args:
+        params: One array, or any nesting of dicts, lists and tuples of them.
+        lr: The rate η, as a number or a schedule.
+        alpha, eps: α and ε.
+        momentum: Pass the quotient through a buffer that decays by this factor.
+        centered: Subtract the squared running mean of g from r.
+        eps_inside_sqrt: Divide by √(r + ε) instead, as Optax does.
+        **shared: See `Optimizer`.
 
-    >>> w = np.ones(2)
-    >>> ds.RMSProp(w).step([1, -2])
-    >>> w.round(3)
-    array([0.9, 1.1])
+    Examples:
+        >>> w = np.ones(2)
+        >>> ds.RMSProp(w).step([1, -2])
+        >>> w.round(3)
+        array([0.9, 1.1])
     """
 
     _rule = RULES["RMSProp"]
@@ -144,14 +156,17 @@ class Adadelta(Optimizer):
 
     Equal to torch.optim.Adadelta. Zeiler, 2012.
 
-    lr: The rate η, as a number or a schedule.
-    rho, eps: ρ and ε. The first steps are about √(ε / (1 - ρ)) long.
-    shared: See `Optimizer`.
+    Args:
+        params: One array, or any nesting of dicts, lists and tuples of them.
+        lr: The rate η, as a number or a schedule.
+        rho, eps: ρ and ε. The first steps are about √(ε / (1 - ρ)) long.
+        **shared: See `Optimizer`.
 
-    >>> w = np.ones(2)
-    >>> ds.Adadelta(w).step([1, -2])
-    >>> w.round(3)
-    array([0.997, 1.003])
+    Examples:
+        >>> w = np.ones(2)
+        >>> ds.Adadelta(w).step([1, -2])
+        >>> w.round(3)
+        array([0.997, 1.003])
     """
 
     _rule = RULES["Adadelta"]
@@ -174,15 +189,18 @@ class Rprop(Optimizer):
     out one step. It suits exact gradients, not minibatches. Equal to torch.optim.Rprop. Riedmiller
     and Braun, 1993.
 
-    lr: The first step size.
-    etas: The factors by which a size shrinks and grows.
-    step_sizes: The least and the greatest size.
-    shared: See `Optimizer`. It refuses `l1`, and any set but a box.
+    Args:
+        params: One array, or any nesting of dicts, lists and tuples of them.
+        lr: The first step size.
+        etas: The factors by which a size shrinks and grows.
+        step_sizes: The least and the greatest size.
+        **shared: See `Optimizer`. It refuses `l1`, and any set but a box.
 
-    >>> w = np.ones(2)
-    >>> ds.Rprop(w).step([1, -2])
-    >>> w.round(3)
-    array([0.99, 1.01])
+    Examples:
+        >>> w = np.ones(2)
+        >>> ds.Rprop(w).step([1, -2])
+        >>> w.round(3)
+        array([0.99, 1.01])
     """
 
     _rule = RULES["Rprop"]

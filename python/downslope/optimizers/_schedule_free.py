@@ -23,18 +23,22 @@ class ScheduleFreeAdamW(Optimizer):
     Call `train()` before stepping, and `eval()` before you evaluate or export the weights. Equal to
     `AdamWScheduleFree` of the schedulefree package. Defazio et al., 2024.
 
-    lr: The rate η, as a number or a schedule.
-    betas: Gradients are taken at β₁·average + (1 - β₁)·iterate. β₂ is as for `Adam`.
-    eps: As for `Adam`.
-    warmup_steps: The rate rises in a line over so many steps.
-    r, weight_lr_power: Step t weighs t^r·(the largest rate so far)^weight_lr_power in the average.
-    shared: See `Optimizer`. It refuses `l1`, `project` and `average`.
+    Args:
+        params: One array, or any nesting of dicts, lists and tuples of them.
+        lr: The rate η, as a number or a schedule.
+        betas: Gradients are taken at β₁·average + (1 - β₁)·iterate. β₂ is as for `Adam`.
+        eps: As for `Adam`.
+        warmup_steps: The rate rises in a line over so many steps.
+        r, weight_lr_power: Step t weighs t^r·(the largest rate so far)^weight_lr_power in the
+            average.
+        **shared: See `Optimizer`. It refuses `l1`, `project` and `average`.
 
-    >>> w = np.ones(1)
-    >>> opt = ds.ScheduleFreeAdamW(w, lr=0.1)
-    >>> opt.train()
-    >>> opt.step([1]), opt.step([1]), opt.eval(), w.round(3)
-    (None, None, None, array([0.85]))
+    Examples:
+        >>> w = np.ones(1)
+        >>> opt = ds.ScheduleFreeAdamW(w, lr=0.1)
+        >>> opt.train()
+        >>> opt.step([1]), opt.step([1]), opt.eval(), w.round(3)
+        (None, None, None, array([0.85]))
     """
 
     _rule, _always_varies = RULES["ScheduleFreeAdamW"], True

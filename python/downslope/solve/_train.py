@@ -158,12 +158,30 @@ def train(
     callback: Callback | None = None,
     progress: bool = False,
 ) -> Result:
-    """Step `opt` through shuffled minibatches. The parameters change in place.
+    """Step an optimizer through shuffled minibatches. The parameters change in place.
 
-    `batch_fn(indices)` returns the mean loss of those samples and its gradients. Each epoch sees
-    each sample once, so its last batch may be smaller. The rules in `stop`, the callback and the
-    history work by epoch, on the mean loss and the mean gradient; a `TimeLimit` is checked after
-    each batch. To resume a run exactly, keep one `numpy.random.Generator` as `seed`.
+    The rules, the callback and the history work by epoch, on the mean loss and the mean gradient. A
+    `TimeLimit` is checked after each batch.
+
+    Args:
+        opt: An optimizer, or a `DataParallel` around one.
+        batch_fn: A function of the samples' indices that returns their mean loss and its gradients.
+        n_samples: The number of samples. Each epoch sees each once, so its last batch may be
+            smaller.
+        batch_size: The samples in each step.
+        epochs: The most passes over the samples.
+        seed: The seed of the shuffles. To resume a run exactly, keep one `numpy.random.Generator`.
+        stop: Rules from `ds.stop`.
+        callback: Called with an `Iterate` after each epoch. It ends the run by returning True.
+        progress: Whether to show a progress bar.
+
+    Examples:
+        >>> targets, w = np.arange(10.0), np.zeros(1)
+        >>> def batch_fn(rows):
+        ...     errors = w - targets[rows]
+        ...     return np.mean(errors**2) / 2, errors.mean(keepdims=True)
+        >>> ds.train(ds.SGD(w, lr=0.5), batch_fn, 10, epochs=20).x.round(3)
+        array([4.5])
     """
     team: Any = opt if hasattr(opt, "_exchange") else _Alone()
     if not isinstance(opt := getattr(team, "_opt", opt), Optimizer):

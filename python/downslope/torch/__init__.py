@@ -11,19 +11,16 @@ whose ranks each hold a part of the parameters, and so of their norm. `foreach`,
 PyTorch's own objects.
 """
 
+import os as _os
 import sys as _sys
 
+from downslope import _core
 from downslope._engine.extras import needs_extra as _needs_extra
 from downslope._engine.pickling import publish as _publish
 
 with _needs_extra("torch"):
-    from torch.optim import (
-        LBFGS,
-        Optimizer,
-        lr_scheduler,
-        swa_utils,
-        swap_in_optimizer_params_and_state,
-    )
+    from torch import optim as _optim
+    from torch.optim import LBFGS, Optimizer, lr_scheduler, swa_utils
 
     from downslope.torch._adam import Adam, Adamax, AdamW, Lion, NAdam, RAdam, SparseAdam
     from downslope.torch._autograd import hessp, value_and_grad
@@ -54,10 +51,13 @@ __all__ = [
     "hessp",
     "lr_scheduler",
     "swa_utils",
-    "swap_in_optimizer_params_and_state",
     "value_and_grad",
 ]
+if hasattr(_optim, "swap_in_optimizer_params_and_state"):  # Older releases of PyTorch lack it.
+    swap_in_optimizer_params_and_state = _optim.swap_in_optimizer_params_and_state
+    __all__ += ["swap_in_optimizer_params_and_state"]
 
+_core.share_openmp_of(_os.fsencode(_sys.modules["torch._C"].__file__ or ""))
 _publish(
     __name__,
     (

@@ -18,11 +18,12 @@ class Adam(Fused, torch.optim.Adam):
 
     `downslope.Adam` has the formula and its source, and `downslope.torch` the other keywords.
 
-    >>> w = torch.ones(2, requires_grad=True)
-    >>> w.grad = torch.tensor([1.0, -2.0])
-    >>> dt.Adam([w]).step()
-    >>> w.detach().round(decimals=3)
-    tensor([0.9990, 1.0010])
+    Examples:
+        >>> w = torch.ones(2, requires_grad=True)
+        >>> w.grad = torch.tensor([1.0, -2.0])
+        >>> dt.Adam([w]).step()
+        >>> w.detach().round(decimals=3)
+        tensor([0.9990, 1.0010])
     """
 
     _marks = ("betas",)
@@ -57,11 +58,12 @@ class AdamW(Adam, torch.optim.AdamW):
 
     `downslope.AdamW` has the formula and its source, and `downslope.torch` the other keywords.
 
-    >>> w = torch.ones(2, requires_grad=True)
-    >>> w.grad = torch.tensor([1.0, -2.0])
-    >>> dt.AdamW([w], lr=0.1).step()
-    >>> w.detach().round(decimals=3)
-    tensor([0.8990, 1.0990])
+    Examples:
+        >>> w = torch.ones(2, requires_grad=True)
+        >>> w.grad = torch.tensor([1.0, -2.0])
+        >>> dt.AdamW([w], lr=0.1).step()
+        >>> w.detach().round(decimals=3)
+        tensor([0.8990, 1.0990])
     """
 
     def __init__(
@@ -99,11 +101,12 @@ class Adamax(Fused, torch.optim.Adamax):
 
     `downslope.Adamax` has the formula and its source, and `downslope.torch` the other keywords.
 
-    >>> w = torch.ones(2, requires_grad=True)
-    >>> w.grad = torch.tensor([1.0, -2.0])
-    >>> dt.Adamax([w]).step()
-    >>> w.detach().round(decimals=3)
-    tensor([0.9980, 1.0020])
+    Examples:
+        >>> w = torch.ones(2, requires_grad=True)
+        >>> w.grad = torch.tensor([1.0, -2.0])
+        >>> dt.Adamax([w]).step()
+        >>> w.detach().round(decimals=3)
+        tensor([0.9980, 1.0020])
     """
 
     _rule, _marks = RULES["Adamax"], ("betas",)
@@ -130,11 +133,12 @@ class NAdam(Fused, torch.optim.NAdam):
 
     `downslope.NAdam` has the formula and its source, and `downslope.torch` the other keywords.
 
-    >>> w = torch.ones(2, requires_grad=True)
-    >>> w.grad = torch.tensor([1.0, -2.0])
-    >>> dt.NAdam([w]).step()
-    >>> w.detach().round(decimals=3)
-    tensor([0.9980, 1.0020])
+    Examples:
+        >>> w = torch.ones(2, requires_grad=True)
+        >>> w.grad = torch.tensor([1.0, -2.0])
+        >>> dt.NAdam([w]).step()
+        >>> w.detach().round(decimals=3)
+        tensor([0.9980, 1.0020])
     """
 
     _rule, _marks = RULES["NAdam"], ("momentum_decay",)
@@ -164,11 +168,12 @@ class RAdam(Fused, torch.optim.RAdam):
 
     `downslope.RAdam` has the formula and its source, and `downslope.torch` the other keywords.
 
-    >>> w = torch.ones(2, requires_grad=True)
-    >>> w.grad = torch.tensor([1.0, -2.0])
-    >>> dt.RAdam([w]).step()
-    >>> w.detach().round(decimals=3)
-    tensor([0.9990, 1.0020])
+    Examples:
+        >>> w = torch.ones(2, requires_grad=True)
+        >>> w.grad = torch.tensor([1.0, -2.0])
+        >>> dt.RAdam([w]).step()
+        >>> w.detach().round(decimals=3)
+        tensor([0.9990, 1.0020])
     """
 
     _rule, _marks = RULES["RAdam"], ("betas",)
@@ -197,11 +202,12 @@ class SparseAdam(Fused, torch.optim.SparseAdam):
 
     `downslope.Adam` has the formula and its source, and `downslope.torch` the other keywords.
 
-    >>> w = torch.ones(2, requires_grad=True)
-    >>> w.grad = torch.tensor([0.0, -2.0]).to_sparse()
-    >>> dt.SparseAdam([w]).step()
-    >>> w.detach().round(decimals=3)
-    tensor([1.0000, 1.0010])
+    Examples:
+        >>> w = torch.ones(2, requires_grad=True)
+        >>> w.grad = torch.tensor([0.0, -2.0]).to_sparse()
+        >>> dt.SparseAdam([w]).step()
+        >>> w.detach().round(decimals=3)
+        tensor([1.0000, 1.0010])
     """
 
     _rule, _marks = SPARSE_ADAM, ("betas",)
@@ -236,11 +242,12 @@ class Lion(Fused):
 
     `weight_decay` is taken from the weights. `downslope.torch` lists the other keywords.
 
-    >>> w = torch.ones(2, requires_grad=True)
-    >>> w.grad = torch.tensor([1.0, -2.0])
-    >>> dt.Lion([w], lr=0.01).step()
-    >>> w.detach().round(decimals=3)
-    tensor([0.9900, 1.0100])
+    Examples:
+        >>> w = torch.ones(2, requires_grad=True)
+        >>> w.grad = torch.tensor([1.0, -2.0])
+        >>> dt.Lion([w], lr=0.01).step()
+        >>> w.detach().round(decimals=3)
+        tensor([0.9900, 1.0100])
     """
 
     _rule, _marks = RULES["Lion"], ("betas",)

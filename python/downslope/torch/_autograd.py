@@ -34,7 +34,16 @@ def _gradient(y: torch.Tensor, x: torch.Tensor, *, create_graph: bool = False) -
 def value_and_grad(
     f: Callable[..., Any], *, dtype: torch.dtype = torch.float64
 ) -> Callable[..., tuple[float, Array]]:
-    """For `ds.minimize(value_and_grad(f), x0, jac=True)`. f gets x as a tensor of `dtype`."""
+    """Make a function for `ds.minimize(..., jac=True)`, whose gradient comes from autograd.
+
+    Args:
+        f: A function of a tensor that returns a scalar tensor.
+        dtype: The dtype in which f gets x.
+
+    Examples:
+        >>> dt.value_and_grad(lambda x: x @ x)(np.array([1.0, 2.0]))
+        (5.0, array([2., 4.]))
+    """
 
     def fun(x: ArrayLike, *args: Any) -> tuple[float, Array]:
         with torch.enable_grad():
@@ -46,7 +55,19 @@ def value_and_grad(
 
 
 def hessp(f: Callable[..., Any], *, dtype: torch.dtype = torch.float64) -> Callable[..., Array]:
-    """(x, v) ↦ the Hessian of f at x times v, for `hessp=` and for `ds.diagnostics`."""
+    """(x, v) ↦ the Hessian of f at x times v, for `hessp=` and for `ds.diagnostics`.
+
+    Args:
+        f: A function of a tensor that returns a scalar tensor.
+        dtype: The dtype in which f gets x.
+
+    Examples:
+        >>> dt.hessp(lambda x: x @ x)(np.zeros(2), np.array([1.0, 2.0]))
+        array([2., 4.])
+
+    References:
+        Pearlmutter, Fast exact multiplication by the Hessian, 1994.
+    """
 
     def product(x: ArrayLike, v: ArrayLike, *args: Any) -> Array:
         with torch.enable_grad():

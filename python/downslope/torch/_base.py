@@ -127,15 +127,17 @@ class Fused(torch.optim.Optimizer):
         without this. Nothing may read or change gradients or rates between `backward` and `step`.
         Returns a handle whose `remove()` undoes it.
 
-        accumulate: The number of backward passes that your loop runs for each `step()`.
+        Args:
+            accumulate: The number of backward passes that your loop runs for each `step()`.
 
-        >>> w = torch.ones(1, requires_grad=True)
-        >>> opt = dt.SGD([w], lr=0.25)
-        >>> handle = opt.step_in_backward()
-        >>> w.sum().backward()
-        >>> w.item(), w.grad
-        (0.75, None)
-        >>> opt.step()
+        Examples:
+            >>> w = torch.ones(1, requires_grad=True)
+            >>> opt = dt.SGD([w], lr=0.25)
+            >>> handle = opt.step_in_backward()
+            >>> w.sum().backward()
+            >>> w.item(), w.grad
+            (0.75, None)
+            >>> opt.step()
         """
         internals, accumulate = self._internals, integer("accumulate", accumulate, at_least=1)
         with internals.lock:
@@ -225,16 +227,18 @@ class Fused(torch.optim.Optimizer):
 
         Call it before a forward pass reads those rows, and before you save or evaluate the model.
 
-        param: The table. By default, all parameters catch up.
-        rows: A tensor of row indices, of any shape. By default, all rows catch up.
+        Args:
+            param: The table. By default, all parameters catch up.
+            rows: A tensor of row indices, of any shape. By default, all rows catch up.
 
-        >>> table = torch.nn.Embedding.from_pretrained(torch.ones(2, 1), False, sparse=True)
-        >>> opt = dt.SGD(table.parameters(), 0.5, weight_decay=1, lazy_rows=True)
-        >>> hook = table.register_forward_pre_hook(lambda m, args: opt.catch_up(m.weight, args[0]))
-        >>> table(torch.tensor([0])).sum().backward()
-        >>> opt.step()
-        >>> table(torch.tensor([1])).item()
-        0.5
+        Examples:
+            >>> table = torch.nn.Embedding.from_pretrained(torch.ones(2, 1), False, sparse=True)
+            >>> opt = dt.SGD(table.parameters(), 0.5, weight_decay=1, lazy_rows=True)
+            >>> hook = table.register_forward_pre_hook(lambda m, x: opt.catch_up(m.weight, x[0]))
+            >>> table(torch.tensor([0])).sum().backward()
+            >>> opt.step()
+            >>> table(torch.tensor([1])).item()
+            0.5
         """
         with self._internals.lock:
             if (binding := self._internals.binding) is not None:

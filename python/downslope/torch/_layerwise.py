@@ -17,11 +17,12 @@ class Adafactor(Fused, torch.optim.Adafactor):
 
     `downslope.Adafactor` has the formula and its source, and `downslope.torch` the other keywords.
 
-    >>> w = torch.ones(2, requires_grad=True)
-    >>> w.grad = torch.tensor([1.0, -2.0])
-    >>> dt.Adafactor([w]).step()
-    >>> w.detach().round(decimals=3)
-    tensor([0.9900, 1.0100])
+    Examples:
+        >>> w = torch.ones(2, requires_grad=True)
+        >>> w.grad = torch.tensor([1.0, -2.0])
+        >>> dt.Adafactor([w]).step()
+        >>> w.detach().round(decimals=3)
+        tensor([0.9900, 1.0100])
     """
 
     _rule, _marks = RULES["Adafactor"], ("beta2_decay",)
@@ -47,11 +48,12 @@ class Muon(Fused, torch.optim.Muon):
 
     `downslope.Muon` has the formula and its source, and `downslope.torch` the other keywords.
 
-    >>> w = torch.zeros(1, 2, requires_grad=True)
-    >>> w.grad = torch.tensor([[3.0, 0.0]])
-    >>> dt.Muon([w], lr=0.1).step()
-    >>> w.detach().round(decimals=2)
-    tensor([[-0.0700,  0.0000]])
+    Examples:
+        >>> w = torch.zeros(1, 2, requires_grad=True)
+        >>> w.grad = torch.tensor([[3.0, 0.0]])
+        >>> dt.Muon([w], lr=0.1).step()
+        >>> w.detach().round(decimals=2)
+        tensor([[-0.0700,  0.0000]])
     """
 
     _rule, _marks = RULES["Muon"], ("ns_steps",)
@@ -78,11 +80,12 @@ class LAMB(Fused):
 
     `weight_decay` joins the direction before it is scaled. `downslope.torch` lists the rest.
 
-    >>> w = torch.ones(2, requires_grad=True)
-    >>> w.grad = torch.tensor([1.0, -2.0])
-    >>> dt.LAMB([w], lr=0.1).step()
-    >>> w.detach().round(decimals=3)
-    tensor([0.9000, 1.1000])
+    Examples:
+        >>> w = torch.ones(2, requires_grad=True)
+        >>> w.grad = torch.tensor([1.0, -2.0])
+        >>> dt.LAMB([w], lr=0.1).step()
+        >>> w.detach().round(decimals=3)
+        tensor([0.9000, 1.1000])
     """
 
     _rule, _marks = RULES["LAMB"], ("betas",)

@@ -19,11 +19,12 @@ class SGD(Fused, torch.optim.SGD):
 
     `downslope.SGD` has the formula and its source, and `downslope.torch` the other keywords.
 
-    >>> w = torch.ones(2, requires_grad=True)
-    >>> w.grad = torch.tensor([1.0, -2.0])
-    >>> dt.SGD([w], lr=0.1).step()
-    >>> w.detach().round(decimals=3)
-    tensor([0.9000, 1.2000])
+    Examples:
+        >>> w = torch.ones(2, requires_grad=True)
+        >>> w.grad = torch.tensor([1.0, -2.0])
+        >>> dt.SGD([w], lr=0.1).step()
+        >>> w.detach().round(decimals=3)
+        tensor([0.9000, 1.2000])
     """
 
     _rule, _marks = RULES["SGD"], ("dampening",)
@@ -52,11 +53,12 @@ class ASGD(Fused, torch.optim.ASGD):
 
     `downslope.ASGD` has the formula and its source, and `downslope.torch` the other keywords.
 
-    >>> w = torch.ones(2, requires_grad=True)
-    >>> w.grad = torch.tensor([1.0, -2.0])
-    >>> dt.ASGD([w]).step()
-    >>> w.detach().round(decimals=3)
-    tensor([0.9900, 1.0200])
+    Examples:
+        >>> w = torch.ones(2, requires_grad=True)
+        >>> w.grad = torch.tensor([1.0, -2.0])
+        >>> dt.ASGD([w]).step()
+        >>> w.detach().round(decimals=3)
+        tensor([0.9900, 1.0200])
     """
 
     _rule, _marks = RULES["ASGD"], ("lambd",)
@@ -83,11 +85,12 @@ class Adagrad(Fused, torch.optim.Adagrad):
 
     `downslope.AdaGrad` has the formula and its source, and `downslope.torch` the other keywords.
 
-    >>> w = torch.ones(2, requires_grad=True)
-    >>> w.grad = torch.tensor([1.0, -2.0])
-    >>> dt.Adagrad([w]).step()
-    >>> w.detach().round(decimals=3)
-    tensor([0.9900, 1.0100])
+    Examples:
+        >>> w = torch.ones(2, requires_grad=True)
+        >>> w.grad = torch.tensor([1.0, -2.0])
+        >>> dt.Adagrad([w]).step()
+        >>> w.detach().round(decimals=3)
+        tensor([0.9900, 1.0100])
     """
 
     _rule, _marks = RULES["AdaGrad"], ("lr_decay",)
@@ -133,11 +136,12 @@ class RMSprop(Fused, torch.optim.RMSprop):
 
     `downslope.RMSProp` has the formula and its source, and `downslope.torch` the other keywords.
 
-    >>> w = torch.ones(2, requires_grad=True)
-    >>> w.grad = torch.tensor([1.0, -2.0])
-    >>> dt.RMSprop([w]).step()
-    >>> w.detach().round(decimals=3)
-    tensor([0.9000, 1.1000])
+    Examples:
+        >>> w = torch.ones(2, requires_grad=True)
+        >>> w.grad = torch.tensor([1.0, -2.0])
+        >>> dt.RMSprop([w]).step()
+        >>> w.detach().round(decimals=3)
+        tensor([0.9000, 1.1000])
     """
 
     _rule, _marks = RULES["RMSProp"], ("alpha",)
@@ -166,11 +170,12 @@ class Adadelta(Fused, torch.optim.Adadelta):
 
     `downslope.Adadelta` has the formula and its source, and `downslope.torch` the other keywords.
 
-    >>> w = torch.ones(2, requires_grad=True)
-    >>> w.grad = torch.tensor([1.0, -2.0])
-    >>> dt.Adadelta([w]).step()
-    >>> w.detach().round(decimals=3)
-    tensor([0.9970, 1.0030])
+    Examples:
+        >>> w = torch.ones(2, requires_grad=True)
+        >>> w.grad = torch.tensor([1.0, -2.0])
+        >>> dt.Adadelta([w]).step()
+        >>> w.detach().round(decimals=3)
+        tensor([0.9970, 1.0030])
     """
 
     _rule, _marks = RULES["Adadelta"], ("rho",)
@@ -197,11 +202,12 @@ class Rprop(Fused, torch.optim.Rprop):
 
     `downslope.Rprop` has the formula and its source, and `downslope.torch` the other keywords.
 
-    >>> w = torch.ones(2, requires_grad=True)
-    >>> w.grad = torch.tensor([1.0, -2.0])
-    >>> dt.Rprop([w]).step()
-    >>> w.detach().round(decimals=3)
-    tensor([0.9900, 1.0100])
+    Examples:
+        >>> w = torch.ones(2, requires_grad=True)
+        >>> w.grad = torch.tensor([1.0, -2.0])
+        >>> dt.Rprop([w]).step()
+        >>> w.detach().round(decimals=3)
+        tensor([0.9900, 1.0100])
     """
 
     _rule, _marks = RULES["Rprop"], ("etas",)

@@ -23,11 +23,12 @@ class ScheduleFreeAdamW(Fused):
     Call `train()` before stepping, and `eval()` before you evaluate or export the model.
     `downslope.ScheduleFreeAdamW` describes the arguments and gives the source.
 
-    >>> w = torch.ones(1, requires_grad=True)
-    >>> w.grad, opt = torch.ones(1), dt.ScheduleFreeAdamW([w], lr=0.1)
-    >>> opt.train()
-    >>> opt.step(), opt.step(), opt.eval(), round(w.item(), 3)
-    (None, None, None, 0.85)
+    Examples:
+        >>> w = torch.ones(1, requires_grad=True)
+        >>> w.grad, opt = torch.ones(1), dt.ScheduleFreeAdamW([w], lr=0.1)
+        >>> opt.train()
+        >>> opt.step(), opt.step(), opt.eval(), round(w.item(), 3)
+        (None, None, None, 0.85)
     """
 
     _rule, _marks = RULES["ScheduleFreeAdamW"], ("weight_sum",)

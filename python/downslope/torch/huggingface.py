@@ -36,15 +36,18 @@ class Trainer(transformers.Trainer):
     It builds downslope's optimizer from the `TrainingArguments`, and has it clip to `max_grad_norm`
     in the step. If the optimizer keeps an average, that is what is evaluated and saved.
 
-    optimizer_options: Keywords for the optimizer, such as `{"state_dtype": "int8"}`.
-    step_in_backward: Free each gradient as soon as it is complete. It needs `max_grad_norm=0`.
+    Args:
+        optimizer_options: Keywords for the optimizer, such as `{"state_dtype": "int8"}`.
+        step_in_backward: Free each gradient as soon as it is complete. It needs `max_grad_norm=0`.
 
-    >>> import tempfile, transformers
-    >>> from downslope.torch.huggingface import Trainer
-    >>> args = transformers.TrainingArguments(tempfile.mkdtemp(), use_cpu=True)
-    >>> trainer = Trainer(torch.nn.Linear(2, 1), args, optimizer_options={"state_dtype": "int8"})
-    >>> trainer.create_optimizer().defaults["state_dtype"]
-    'int8'
+    Examples:
+        >>> import tempfile, transformers
+        >>> from downslope.torch.huggingface import Trainer
+        >>> args = transformers.TrainingArguments(tempfile.mkdtemp(), use_cpu=True)
+        >>> model = torch.nn.Linear(2, 1)
+        >>> trainer = Trainer(model, args, optimizer_options={"state_dtype": "int8"})
+        >>> trainer.create_optimizer().defaults["state_dtype"]
+        'int8'
     """
 
     def __init__(

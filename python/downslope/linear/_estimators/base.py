@@ -175,8 +175,6 @@ class LinearModel(Drafted, BaseEstimator):  # type: ignore[misc]
     def _solver_name(self, problem: Problem) -> str:
         name: str = choice("solver", self.solver, SOLVERS)
         settings = self._minibatch_settings("sgd")
-        if name == "newton" and not problem.loss.is_smooth:
-            raise ValueError("solver='newton' needs a smooth loss; use solver='auto' or 'dual'")
         if name != "auto":
             return name
         if settings.lr is not None or settings.average is not False or self.batch_size is not None:

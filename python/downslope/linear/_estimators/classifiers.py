@@ -47,9 +47,10 @@ class LogisticRegression(Logistic, linear_model.LogisticRegression):  # type: ig
     bounds the objective's relative error. `solver`, `dual`, `intercept_scaling` and `n_jobs` change
     nothing, so every penalty works with every `solver`, and the intercept is never penalized.
 
-    >>> model = ds.linear.LogisticRegression().fit([[0], [1], [3], [4]], [0, 0, 1, 1])
-    >>> model.predict_proba([[2]]).round(3)
-    array([[0.5, 0.5]])
+    Examples:
+        >>> model = ds.linear.LogisticRegression().fit([[0], [1], [3], [4]], [0, 0, 1, 1])
+        >>> model.predict_proba([[2]]).round(3)
+        array([[0.5, 0.5]])
     """
 
     def _fit(self, inputs: Inputs) -> None:
@@ -70,8 +71,9 @@ class LinearSVC(Namesake, svm.LinearSVC):  # type: ignore[misc]
     the penalized coefficient of a constant feature, which costs one copy of X. `tol` bounds the
     objective's relative error, `dual` changes nothing, and multi_class="crammer_singer" is refused.
 
-    >>> ds.linear.LinearSVC().fit([[-2], [-1], [1], [2]], [0, 0, 1, 1]).coef_.round(3)
-    array([[0.8]])
+    Examples:
+        >>> ds.linear.LinearSVC().fit([[-2], [-1], [1], [2]], [0, 0, 1, 1]).coef_.round(3)
+        array([[0.8]])
     """
 
     def _fit(self, inputs: Inputs) -> None:

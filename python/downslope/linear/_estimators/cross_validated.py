@@ -36,8 +36,10 @@ class _CrossValidated(Namesake):
     def fit(self, X: Any, y: Any, sample_weight: Any = None, **params: Any) -> Self:
         """Choose the penalty, fit the model to all rows, and return it.
 
-        X, y, sample_weight: As for `Ridge.fit`.
-        params: For the splitter, such as `groups`, if scikit-learn's metadata routing is enabled.
+        Args:
+            X, y, sample_weight: As for `Ridge.fit`.
+            params: For the splitter, such as `groups`, if scikit-learn's metadata routing is
+                enabled.
         """
         draft, routed = self._draft(), {}
         draft._validate_params()
@@ -124,9 +126,10 @@ class ElasticNetCV(_LeastSquaresCV, linear_model.ElasticNetCV):  # type: ignore[
     The arguments and attributes are those of `sklearn.linear_model.ElasticNetCV`. The folds run on
     all threads, or on at most `n_jobs`. `verbose` shows a progress bar.
 
-    >>> X = np.arange(20.0)[:, None]
-    >>> float(ds.linear.ElasticNetCV(l1_ratio=[0.5, 1], alphas=[1, 0.1]).fit(X, X[:, 0]).alpha_)
-    0.1
+    Examples:
+        >>> X = np.arange(20.0)[:, None]
+        >>> float(ds.linear.ElasticNetCV(l1_ratio=[0.5, 1], alphas=[1, 0.1]).fit(X, X[:, 0]).alpha_)
+        0.1
     """
 
     path = staticmethod(enet_path)
@@ -138,9 +141,10 @@ class LassoCV(_LeastSquaresCV, linear_model.LassoCV):  # type: ignore[misc]
     The arguments and attributes are those of `sklearn.linear_model.LassoCV`. The folds run on all
     threads, or on at most `n_jobs`. `verbose` shows a progress bar.
 
-    >>> X = np.arange(20.0)[:, None]
-    >>> ds.linear.LassoCV().fit(X, 3 * X[:, 0]).coef_.round(2)
-    array([3.])
+    Examples:
+        >>> X = np.arange(20.0)[:, None]
+        >>> ds.linear.LassoCV().fit(X, 3 * X[:, 0]).coef_.round(2)
+        array([3.])
     """
 
     path = staticmethod(lasso_path)
@@ -152,9 +156,10 @@ class LogisticRegressionCV(_CrossValidated, Logistic, linear_model.LogisticRegre
     The arguments and attributes are those of `sklearn.linear_model.LogisticRegressionCV`. The folds
     run on all threads, or on at most `n_jobs`. Each copies its held-out rows, for the scorer.
 
-    >>> X = np.arange(20.0)[:, None]
-    >>> ds.linear.LogisticRegressionCV().fit(X, X[:, 0] > 9).predict([[2], [17]])
-    array([False,  True])
+    Examples:
+        >>> X = np.arange(20.0)[:, None]
+        >>> ds.linear.LogisticRegressionCV().fit(X, X[:, 0] > 9).predict([[2], [17]])
+        array([False,  True])
     """
 
     def _grid(self) -> tuple[Array, Array | None]:

@@ -36,27 +36,36 @@ def _has_probabilities(estimator: Any) -> bool:
 class LinearClassifier(ClassifierMixin, LinearModel):  # type: ignore[misc]
     """Minimizes the mean loss + alpha·(l1_ratio·‖w‖₁ + ½(1 - l1_ratio)·‖w‖²).
 
-    loss: "log_loss", which is multinomial for many classes; "hinge" or "squared_hinge", which set
-        each class against the rest.
-    penalty_factor: A weight for each feature's penalty. 0 leaves the feature unpenalized.
-    solver: "auto"; "cd"; "dual"; "newton"; or minibatches with "sgd", "momentum", "nesterov",
-        "adagrad", "rmsprop" or "adam".
-    project: A set for the coefficients.
-    lr, batch_size, average: For minibatches. "auto" scales the features, and chooses and lowers
-        the rate; a number or a schedule applies as given. `average` is True, the number of steps
-        after which to start a plain mean, or a `ds.Polyak`, `ds.SWA` or `ds.EMA`.
-    max_iter: Epochs, working sets or Newton iterations.
-    tol: Relative to the objective. It bounds the duality gap where there is one.
-    early_stopping: Hold out `validation_fraction` of the rows, stop when their loss has not fallen
-        for `n_iter_no_change` iterations, and keep the best model.
-    class_weight: None, "balanced" or a dict by label.
-
     Fitted: `coef_`, `intercept_`, `classes_`, `n_iter_`, `history_`, `solver_`, and `gap_`, which
     bounds the objective's distance from the optimum, or is NaN.
 
-    >>> model = ds.linear.LinearClassifier().fit([[0], [1], [3], [4]], ["no", "no", "yes", "yes"])
-    >>> model.predict([[0.5], [3.5]]).tolist()
-    ['no', 'yes']
+    Args:
+        loss: "log_loss", which is multinomial for many classes; "hinge" or "squared_hinge", which
+            set each class against the rest.
+        penalty_factor: A weight for each feature's penalty. 0 leaves the feature unpenalized.
+        solver: "auto"; "cd"; "dual"; "newton"; or minibatches with "sgd", "momentum", "nesterov",
+            "adagrad", "rmsprop" or "adam".
+        project: A set for the coefficients.
+        lr, batch_size, average: For minibatches. "auto" scales the features, and chooses and lowers
+            the rate; a number or a schedule applies as given. `average` is True, the number of
+            steps after which to start a plain mean, or a `ds.Polyak`, `ds.SWA` or `ds.EMA`.
+        max_iter: Epochs, working sets or Newton iterations.
+        tol: Relative to the objective. It bounds the duality gap where there is one.
+        early_stopping: Hold out `validation_fraction` of the rows, stop when their loss has not
+            fallen for `n_iter_no_change` iterations, and keep the best model.
+        class_weight: None, "balanced" or a dict by label.
+        alpha: The strength of the penalty.
+        l1_ratio: The share of it that is L1, which gives exact zeros.
+        fit_intercept: Whether to fit an intercept, which is never penalized.
+        warm_start: Whether `fit` starts from the last fit's model.
+        random_state: The seed for the order of the rows.
+        verbose: Whether to show a progress bar.
+
+    Examples:
+        >>> X, y = [[0], [1], [3], [4]], ["no", "no", "yes", "yes"]
+        >>> model = ds.linear.LinearClassifier().fit(X, y)
+        >>> model.predict([[0.5], [3.5]]).tolist()
+        ['no', 'yes']
     """
 
     def __init__(
@@ -131,16 +140,19 @@ class LinearClassifier(ClassifierMixin, LinearModel):  # type: ignore[misc]
         return scores[:, 0] if scores.shape[1] == 1 else scores
 
     def predict(self, X: Any, offset: Any = None) -> Array:
+        """The class with the highest score, for each row of X. `offset` is as for `fit`."""
         scores = self.decision_function(X, offset)
         chosen = (scores > 0).astype(np.intp) if scores.ndim == 1 else scores.argmax(axis=1)
         return np.asarray(self.classes_[chosen])
 
     @available_if(_has_probabilities)  # type: ignore[untyped-decorator]
     def predict_proba(self, X: Any, offset: Any = None) -> Array:
+        """The probability of each class, for each row of X. `offset` is as for `fit`."""
         return np.asarray(np.exp(self.predict_log_proba(X, offset)))
 
     @available_if(_has_probabilities)  # type: ignore[untyped-decorator]
     def predict_log_proba(self, X: Any, offset: Any = None) -> Array:
+        """The logarithms of `predict_proba`."""
         scores = self._scores(X, offset)
         if scores.shape[1] == 1:
             return np.asarray(special.log_expit(np.hstack([-scores, scores])))
@@ -150,21 +162,25 @@ class LinearClassifier(ClassifierMixin, LinearModel):  # type: ignore[misc]
 class LinearRegressor(RegressorMixin, LinearModel):  # type: ignore[misc]
     """Minimizes the mean loss + alpha·(l1_ratio·‖w‖₁ + ½(1 - l1_ratio)·‖w‖²).
 
-    loss: "squared_error" (½r²), "absolute_error", "huber" (quadratic within `epsilon`),
-        "epsilon_insensitive" (zero within `epsilon`) or "quantile". Or half the deviance of a
-        distribution whose mean is the exponential of the score: "poisson", "gamma" or "tweedie".
-    epsilon: In the units of y.
-    power: For "tweedie", whose variance is the mean to this power. It is not between 0 and 1.
-    solver: As for `LinearClassifier`, or "direct" for squares with an L2 penalty.
-
     `LinearClassifier` describes the other arguments and the fitted attributes. If y has a column
     for each of several targets, `coef_` has a row for each.
 
-    >>> model = ds.linear.LinearRegressor("poisson", alpha=0)
-    >>> years = np.array([1, 2, 1, 4])
-    >>> model = model.fit([[0], [0], [1], [1]], [2, 4, 6, 24], offset=np.log(years))
-    >>> model.predict([[0], [1]]).round(2)
-    array([2., 6.])
+    Args:
+        loss: "squared_error" (½r²), "absolute_error", "huber" (quadratic within `epsilon`),
+            "epsilon_insensitive" (zero within `epsilon`) or "quantile". Or half the deviance of a
+            distribution whose mean is the exponential of the score: "poisson", "gamma" or
+            "tweedie".
+        epsilon: In the units of y.
+        quantile: For the loss "quantile", the one to estimate.
+        power: For "tweedie", whose variance is the mean to this power. It is not between 0 and 1.
+        solver: As for `LinearClassifier`, or "direct" for squares with an L2 penalty.
+
+    Examples:
+        >>> model = ds.linear.LinearRegressor("poisson", alpha=0)
+        >>> years = np.array([1, 2, 1, 4])
+        >>> model = model.fit([[0], [0], [1], [1]], [2, 4, 6, 24], offset=np.log(years))
+        >>> model.predict([[0], [1]]).round(2)
+        array([2., 6.])
     """
 
     def __init__(

@@ -66,9 +66,10 @@ class Namesake(Drafted):
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit the model, and return it. If that fails, the estimator stays as it was.
 
-        X: The features, of shape (rows, features), dense or sparse.
-        y: The targets or labels.
-        sample_weight: A weight for each row, or None.
+        Args:
+            X: The features, of shape (rows, features), dense or sparse.
+            y: The targets or labels.
+            sample_weight: A weight for each row, or None.
         """
         draft = self._draft()
         draft._validate_params()

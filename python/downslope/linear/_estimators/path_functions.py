@@ -67,21 +67,23 @@ def enet_path(
 ) -> tuple[Any, ...]:
     """`ElasticNet` without an intercept, at falling alphas (Friedman, Hastie and Tibshirani, 2010).
 
-    X, y: The features, dense or sparse, and one target. Centre both if you want an intercept.
-    alphas: Their values, or their number, which defaults to `n_alphas`. They then fall in equal
-        ratios from the least at which all coefficients are zero, to `eps` times that.
-    coef_init: Where the first fit starts. Each later one starts from the one before.
-    positive: Keep the coefficients from being negative.
-    verbose: Show a progress bar.
-    l1_ratio, tol, max_iter: As for `ElasticNet`.
-    precompute, Xy, copy_X, check_input, random_state, selection: They change nothing.
-
     Returns the alphas, the (features, alphas) coefficients and the duality gaps, and with
     `return_n_iter`, the iterations.
 
-    >>> alphas, coefs, gaps = ds.linear.enet_path([[-1], [1]], [-2, 2], alphas=[4, 2, 0.5])
-    >>> coefs.round(3)
-    array([[0. , 0.5, 1.4]])
+    Args:
+        X, y: The features, dense or sparse, and one target. Centre both if you want an intercept.
+        alphas: Their values, or their number, which defaults to `n_alphas`. They then fall in equal
+            ratios from the least at which all coefficients are zero, to `eps` times that.
+        coef_init: Where the first fit starts. Each later one starts from the one before.
+        positive: Keep the coefficients from being negative.
+        verbose: Show a progress bar.
+        l1_ratio, tol, max_iter: As for `ElasticNet`.
+        precompute, Xy, copy_X, check_input, random_state, selection: They change nothing.
+
+    Examples:
+        >>> alphas, coefs, gaps = ds.linear.enet_path([[-1], [1]], [-2, 2], alphas=[4, 2, 0.5])
+        >>> coefs.round(3)
+        array([[0. , 0.5, 1.4]])
     """
     check_structure(X)
     X, y = check_X_y(X, y, y_numeric=True, multi_output=True, **reading.ACCEPTED)
@@ -125,8 +127,9 @@ def lasso_path(X: Any, y: Any, **keywords: Any) -> tuple[Any, ...]:
 
     X, y and the keywords are those of `enet_path`, apart from `l1_ratio`, and so is the result.
 
-    >>> alphas, coefs, gaps = ds.linear.lasso_path([[-1], [1]], [-2, 2], alphas=3, eps=0.25)
-    >>> alphas, coefs.round(3)
-    (array([2. , 1. , 0.5]), array([[0. , 1. , 1.5]]))
+    Examples:
+        >>> alphas, coefs, gaps = ds.linear.lasso_path([[-1], [1]], [-2, 2], alphas=3, eps=0.25)
+        >>> alphas, coefs.round(3)
+        (array([2. , 1. , 0.5]), array([[0. , 1. , 1.5]]))
     """
     return enet_path(X, y, l1_ratio=1.0, **keywords)

@@ -33,8 +33,9 @@ class ElasticNet(Namesake, linear_model.ElasticNet):  # type: ignore[misc]
     The arguments and attributes are those of `sklearn.linear_model.ElasticNet`. `tol` bounds the
     duality gap as a share of the objective. `precompute`, `selection` and `copy_X` change nothing.
 
-    >>> ds.linear.ElasticNet(alpha=0.1).fit([[0], [1], [2]], [0, 1, 2]).coef_.round(3)
-    array([0.86])
+    Examples:
+        >>> ds.linear.ElasticNet(alpha=0.1).fit([[0], [1], [2]], [0, 1, 2]).coef_.round(3)
+        array([0.86])
     """
 
     _takes_several_targets = True
@@ -60,8 +61,9 @@ class Lasso(ElasticNet, linear_model.Lasso):  # type: ignore[misc]
 
     The arguments and attributes are those of `sklearn.linear_model.Lasso`. See `ElasticNet`.
 
-    >>> ds.linear.Lasso(alpha=0.1).fit([[0, 1], [1, 1], [2, 1]], [0, 1, 2]).coef_.round(3)
-    array([0.85, 0.  ])
+    Examples:
+        >>> ds.linear.Lasso(alpha=0.1).fit([[0, 1], [1, 1], [2, 1]], [0, 1, 2]).coef_.round(3)
+        array([0.85, 0.  ])
     """
 
     path = staticmethod(lasso_path)
@@ -73,8 +75,9 @@ class Ridge(Namesake, linear_model.Ridge):  # type: ignore[misc]
     The arguments and attributes are those of `sklearn.linear_model.Ridge`. `solver` and `copy_X`
     change nothing, and `solver_` has one of `LinearRegressor`'s names.
 
-    >>> ds.linear.Ridge(alpha=2).fit([[0], [1], [2]], [0, 1, 2]).coef_.round(3)
-    array([0.5])
+    Examples:
+        >>> ds.linear.Ridge(alpha=2).fit([[0], [1], [2]], [0, 1, 2]).coef_.round(3)
+        array([0.5])
     """
 
     _takes_several_targets = True
@@ -107,8 +110,9 @@ class LinearRegression(Namesake, linear_model.LinearRegression):  # type: ignore
     The arguments and attributes are those of `sklearn.linear_model.LinearRegression`. `n_jobs` and
     `copy_X` change nothing.
 
-    >>> ds.linear.LinearRegression().fit([[0, 0], [1, 1], [2, 2]], [1, 3, 5]).coef_.round(3)
-    array([1., 1.])
+    Examples:
+        >>> ds.linear.LinearRegression().fit([[0, 0], [1, 1], [2, 2]], [1, 3, 5]).coef_.round(3)
+        array([1., 1.])
     """
 
     _takes_several_targets = True
@@ -139,9 +143,11 @@ class QuantileRegressor(Namesake, linear_model.QuantileRegressor):  # type: igno
     The arguments and attributes are those of `sklearn.linear_model.QuantileRegressor`. `solver`
     changes nothing, and `solver_options` are refused, since no linear program is solved.
 
-    >>> model = ds.linear.QuantileRegressor(alpha=0).fit([[0], [1], [2], [3], [4]], [0, 1, 9, 3, 4])
-    >>> model.coef_.round(3)
-    array([1.])
+    Examples:
+        >>> X, y = [[0], [1], [2], [3], [4]], [0, 1, 9, 3, 4]
+        >>> model = ds.linear.QuantileRegressor(alpha=0).fit(X, y)
+        >>> model.coef_.round(3)
+        array([1.])
     """
 
     def _recipe(self) -> Recipe:
@@ -196,8 +202,9 @@ class PoissonRegressor(_Tweedie, linear_model.PoissonRegressor):  # type: ignore
     The arguments and attributes are those of `sklearn.linear_model.PoissonRegressor`. `tol` bounds
     the objective's relative error, and `solver` changes nothing.
 
-    >>> ds.linear.PoissonRegressor(alpha=0).fit([[0], [1]], [2, 6]).predict([[2]]).round(3)
-    array([18.])
+    Examples:
+        >>> ds.linear.PoissonRegressor(alpha=0).fit([[0], [1]], [2, 6]).predict([[2]]).round(3)
+        array([18.])
     """
 
     def _power_and_link(self) -> tuple[float, str]:
@@ -210,8 +217,9 @@ class GammaRegressor(_Tweedie, linear_model.GammaRegressor):  # type: ignore[mis
     The arguments and attributes are those of `sklearn.linear_model.GammaRegressor`. `tol` bounds
     the objective's relative error, and `solver` changes nothing.
 
-    >>> ds.linear.GammaRegressor(alpha=0).fit([[0], [1]], [2, 6]).predict([[2]]).round(3)
-    array([18.])
+    Examples:
+        >>> ds.linear.GammaRegressor(alpha=0).fit([[0], [1]], [2, 6]).predict([[2]]).round(3)
+        array([18.])
     """
 
     def _power_and_link(self) -> tuple[float, str]:
@@ -225,9 +233,10 @@ class TweedieRegressor(_Tweedie, linear_model.TweedieRegressor):  # type: ignore
     the objective's relative error, and `solver` changes nothing. The identity link is refused
     unless `power` is 0.
 
-    >>> model = ds.linear.TweedieRegressor(power=1.5, alpha=0).fit([[0], [0], [1]], [0, 4, 6])
-    >>> model.predict([[0], [1]]).round(3)
-    array([2., 6.])
+    Examples:
+        >>> model = ds.linear.TweedieRegressor(power=1.5, alpha=0).fit([[0], [0], [1]], [0, 4, 6])
+        >>> model.predict([[0], [1]]).round(3)
+        array([2., 6.])
     """
 
     def _power_and_link(self) -> tuple[float, str]:

@@ -28,7 +28,20 @@ _NARROWEST_BRACKET = 1e-9  # Relative to t. Any narrower one holds a kink, or no
 
 @dataclass(frozen=True)
 class Step(Stored):
-    """The outcome of one search. If no trial lowered f, `length` is 0."""
+    """The outcome of one search. If no trial lowered f, `length` is 0.
+
+    Args:
+        length: The multiple of the direction that was taken.
+        x: The point there.
+        fun: Its value.
+        nfev: The calls of the function.
+        success: Whether the search's conditions hold there.
+
+    Examples:
+        >>> step = ds.line_search.Armijo().search(lambda x: x @ x, [1.0], [-4.0], lambda x: 2 * x)
+        >>> step.x
+        array([0.])
+    """
 
     length: float
     x: Array
@@ -52,7 +65,14 @@ class _Search(Stored):
         *,
         initial: float = 1.0,
     ) -> Step:
-        """Search from x, trying the length `initial` first. The rest is as in `minimize`."""
+        """Search along one direction, and return a `Step`.
+
+        Args:
+            fun, jac, args: The function and its gradient, as in `minimize`.
+            x: The point to start from.
+            direction: A direction that leads downhill, in the shape of x.
+            initial: The first length to try.
+        """
         start, shape = flat_start("x", x)
         along = flat_like("direction", direction, shape)
         initial = number("initial", initial, above=0)
@@ -73,7 +93,22 @@ class _Search(Stored):
 
 @dataclass(frozen=True)
 class Armijo(_Search):
-    """Multiply t by `shrink` until φ(t) ≤ φ(0) + sufficient_decrease·t·φ'(0)."""
+    """Multiply t by `shrink` until φ(t) ≤ φ(0) + sufficient_decrease·t·φ'(0).
+
+    Args:
+        sufficient_decrease: The share of the decrease that the slope predicts which a step must
+            achieve.
+        shrink: The factor by which a rejected step is shortened.
+
+    Examples:
+        >>> step = ds.line_search.Armijo().search(lambda x: x @ x, [1.0], [-4.0], lambda x: 2 * x)
+        >>> step.length
+        0.25
+
+    References:
+        Armijo, Minimization of functions having Lipschitz continuous first partial derivatives,
+        1966.
+    """
 
     sufficient_decrease: float = 1e-4
     shrink: float = 0.5
@@ -94,7 +129,20 @@ class Armijo(_Search):
 
 @dataclass(frozen=True)
 class Goldstein(_Search):
-    """Find (1 - c)·t·φ'(0) ≤ φ(t) - φ(0) ≤ c·t·φ'(0), where c is `sufficient_decrease` < ½."""
+    """Find (1 - c)·t·φ'(0) ≤ φ(t) - φ(0) ≤ c·t·φ'(0), where c is `sufficient_decrease` < ½.
+
+    Args:
+        sufficient_decrease: The share of the decrease that the slope predicts which a step must
+            achieve.
+
+    Examples:
+        >>> step = ds.line_search.Goldstein().search(lambda x: x @ x, [1], [-4], lambda x: 2 * x)
+        >>> step.length
+        0.25
+
+    References:
+        Goldstein, On steepest descent, 1965.
+    """
 
     sufficient_decrease: float = 0.25
 
@@ -144,6 +192,20 @@ class Wolfe(_Search):
     """Find φ(t) ≤ φ(0) + sufficient_decrease·t·φ'(0) and |φ'(t)| ≤ curvature·|φ'(0)|.
 
     Without `strong`, the second condition is φ'(t) ≥ curvature·φ'(0).
+
+    Args:
+        sufficient_decrease: The share of the decrease that the slope predicts which a step must
+            achieve.
+        curvature: The share of the first slope to which the slope must fall.
+        strong: Whether that also limits a slope that has turned upwards.
+
+    Examples:
+        >>> step = ds.line_search.Wolfe().search(lambda x: x @ x, [1.0], [-4.0], lambda x: 2 * x)
+        >>> step.length
+        0.25
+
+    References:
+        Wolfe, Convergence conditions for ascent methods, 1969.
     """
 
     sufficient_decrease: float = 1e-4
@@ -190,7 +252,19 @@ class Wolfe(_Search):
 
 @dataclass(frozen=True)
 class Exact(_Search):
-    """Find a local minimum of φ: a root of φ', to the relative tolerance `tol`."""
+    """Find a local minimum of φ: a root of φ', to the relative tolerance `tol`.
+
+    Args:
+        tol: The relative accuracy of the length.
+
+    Examples:
+        >>> step = ds.line_search.Exact().search(lambda x: x @ x, [1.0], [-4.0], lambda x: 2 * x)
+        >>> step.length
+        0.25
+
+    References:
+        Brent, Algorithms for Minimization without Derivatives, 1973.
+    """
 
     tol: float = 1e-10
 

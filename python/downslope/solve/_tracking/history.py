@@ -28,10 +28,11 @@ class History(Stored, Mapping[str, Array]):
     Each is a copy. Once a history of more than 4,096 rows has been read 100 times, it gives
     read-only views instead, so that reading it in every step stays cheap.
 
-    >>> monitor = ds.Monitor()
-    >>> _ = monitor.update(2.0), monitor.update(1.0, accuracy=0.9)
-    >>> monitor.history.fun, monitor.history["accuracy"]
-    (array([2., 1.]), array([nan, 0.9]))
+    Examples:
+        >>> monitor = ds.Monitor()
+        >>> _ = monitor.update(2.0), monitor.update(1.0, accuracy=0.9)
+        >>> monitor.history.fun, monitor.history["accuracy"]
+        (array([2., 1.]), array([nan, 0.9]))
     """
 
     def __init__(self) -> None:
@@ -99,7 +100,12 @@ class History(Stored, Mapping[str, Array]):
         return f"History({self._rows} rows of {', '.join(self)})"
 
     def plot(self, *names: str, against: str | None = None) -> "Figure":
-        """Draw one panel for each name, against the row number or a column such as "time"."""
+        """Draw one panel for each column, and return the matplotlib figure.
+
+        Args:
+            *names: The columns to draw. By default, all but "time" and "nfev".
+            against: The column for the horizontal axis, or None for the row number.
+        """
         with needs_extra("plot"):
             from matplotlib import pyplot
 

@@ -63,11 +63,18 @@ def checked_rules(stop: Stop) -> list[_Rule]:
 class Monitor(Stored):
     """The stopping rules and the history, for a loop of your own.
 
-        monitor = ds.Monitor([ds.stop.GradientNorm(1e-6), ds.stop.TimeLimit(60)])
-        while not monitor.update(loss(w), x=w, grad=(g := gradient(w))):
-            opt.step(g)
-
     A loss that is NaN or infinite always ends the run.
+
+    Args:
+        stop: A rule from `ds.stop`, or a list of them.
+
+    Examples:
+        >>> w, monitor = np.ones(1), ds.Monitor(ds.stop.GradientNorm(0.1))
+        >>> opt = ds.SGD(w, lr=0.25)
+        >>> while not monitor.update(w @ w, x=w, grad=2 * w):
+        ...     opt.step(2 * w)
+        >>> monitor.status, opt.steps
+        (<Status.CONVERGED: 0>, 5)
     """
 
     def __init__(self, stop: Stop = None) -> None:
@@ -99,9 +106,13 @@ class Monitor(Stored):
     def update(self, fun: float, x: Any = None, grad: Any = None, **columns: float) -> bool:
         """Record one iteration, and return whether to stop.
 
-        `x` and `grad` are arrays, or lists or dicts of them. Give what the rules need, or else
-        `grad_norm=` and `step_norm=`. Other keywords become columns of the history. When the run
-        ends, `EarlyStopping` writes its best point into x.
+        When the run ends, `EarlyStopping` writes its best point into x.
+
+        Args:
+            fun: The objective.
+            x, grad: Arrays, or lists or dicts of them. Give those that the rules need.
+            **columns: Further columns of the history. `grad_norm` and `step_norm` can stand in for
+                `grad` and `x`.
         """
         row = {name: scalar(name, value) for name, value in {"fun": fun, **columns}.items()}
         if grad is not None:

@@ -75,9 +75,10 @@ INTERRUPTED = Verdict(Status.INTERRUPTED, "Interrupted. Continue from x to go on
 class KKT(Stored):
     """The residuals of the optimality conditions. Each is a largest magnitude.
 
-    >>> result = ds.minimize(np.square, 0.0, constraints=ds.Equality(lambda x: x - 1))
-    >>> result.kkt.feasibility < 1e-8
-    True
+    Examples:
+        >>> result = ds.minimize(np.square, 0.0, constraints=ds.Equality(lambda x: x - 1))
+        >>> result.kkt.feasibility < 1e-8
+        True
     """
 
     stationarity: float

@@ -13,11 +13,12 @@ from downslope.solve._tracking.result import Status, Verdict
 class StoppingRule(Protocol):
     """What `stop=` takes besides the built-in rules: any object with this method.
 
-    >>> class EvaluationBudget:
-    ...     def check(self, history):
-    ...         return ds.Status.MAX_ITER if history.nfev[-1] >= 10 else None
-    >>> ds.minimize(lambda x: np.sum(x**4), [1.0, 2.0], stop=EvaluationBudget()).status
-    <Status.MAX_ITER: 4>
+    Examples:
+        >>> class EvaluationBudget:
+        ...     def check(self, history):
+        ...         return ds.Status.MAX_ITER if history.nfev[-1] >= 10 else None
+        >>> ds.minimize(lambda x: np.sum(x**4), [1.0, 2.0], stop=EvaluationBudget()).status
+        <Status.MAX_ITER: 4>
     """
 
     def check(self, history: History, /) -> Status | None:
@@ -80,7 +81,15 @@ class _Tolerance(_Rule):
 
 
 class ObjectiveChange(_Tolerance):
-    """Stop when |f - previous f| ≤ tol."""
+    """Stop when |f - previous f| ≤ tol.
+
+    Args:
+        tol: The absolute change in f that counts as none.
+
+    Examples:
+        >>> ds.minimize(np.cosh, 3.0, stop=ds.stop.ObjectiveChange(1e-6)).status
+        <Status.CONVERGED: 0>
+    """
 
     _quantity = "The change in the objective"
 
@@ -89,7 +98,15 @@ class ObjectiveChange(_Tolerance):
 
 
 class ParameterChange(_Tolerance):
-    """Stop when ‖x - previous x‖₂ ≤ tol."""
+    """Stop when ‖x - previous x‖₂ ≤ tol.
+
+    Args:
+        tol: The length of step that counts as none.
+
+    Examples:
+        >>> ds.minimize(np.cosh, 3.0, stop=ds.stop.ParameterChange(1e-6)).status
+        <Status.CONVERGED: 0>
+    """
 
     _quantity = "The change in the parameters"
 
@@ -98,7 +115,15 @@ class ParameterChange(_Tolerance):
 
 
 class GradientNorm(_Tolerance):
-    """Stop when ‖g‖₂ ≤ tol. With a set or `l1`, g is the projected gradient."""
+    """Stop when ‖g‖₂ ≤ tol. With a set or `l1`, g is the projected gradient.
+
+    Args:
+        tol: The norm of the gradient that counts as zero.
+
+    Examples:
+        >>> ds.minimize(np.cosh, 3.0, stop=ds.stop.GradientNorm(1e-6)).status
+        <Status.CONVERGED: 0>
+    """
 
     _quantity = "The norm of the gradient"
 
@@ -108,7 +133,15 @@ class GradientNorm(_Tolerance):
 
 @dataclass(frozen=True)
 class TargetValue(_Rule):
-    """Stop when f ≤ v."""
+    """Stop when f ≤ v.
+
+    Args:
+        v: The value that is good enough.
+
+    Examples:
+        >>> ds.minimize(np.cosh, 3.0, stop=ds.stop.TargetValue(2)).status
+        <Status.TARGET_REACHED: 1>
+    """
 
     v: float
 
@@ -127,6 +160,20 @@ class EarlyStopping(_Rule):
 
     A lower score is better, as for a validation loss, unless `maximize` is set. The best x is
     also restored when the run ends for another reason.
+
+    Args:
+        score: A function of the parameters, such as the loss on held-out data.
+        patience: How many iterations or epochs in a row may fail to improve it.
+        maximize: Whether a higher score is better.
+
+    Examples:
+        >>> rule = ds.stop.EarlyStopping(lambda x: abs(x - 3), patience=2)
+        >>> result = ds.minimize(np.cosh, 3.0, stop=rule)
+        >>> result.status, float(result.x)
+        (<Status.EARLY_STOPPED: 2>, 3.0)
+
+    References:
+        Prechelt, Early stopping - but when?, 1998.
     """
 
     score: Callable[[Any], float]
@@ -156,7 +203,15 @@ class EarlyStopping(_Rule):
 
 @dataclass(frozen=True)
 class TimeLimit(_Rule):
-    """Stop at the first check after s seconds."""
+    """Stop at the first check after s seconds.
+
+    Args:
+        s: The seconds that the run may take.
+
+    Examples:
+        >>> ds.minimize(np.cosh, 3.0, stop=ds.stop.TimeLimit(0)).status
+        <Status.TIME_LIMIT: 5>
+    """
 
     s: float
     _is_goal = False

@@ -16,11 +16,13 @@ from downslope.solve._tracking.result import Status, Verdict
 class Iterate(Stored):
     """What a callback is given after each iteration, or each epoch of `train`.
 
-    x, fun, grad_norm: The point, its value, and its gradient's norm if that was measured.
-    nit, nfev: The iterations and the calls of the objective so far.
+    Args:
+        x, fun, grad_norm: The point, its value, and its gradient's norm if that was measured.
+        nit, nfev: The iterations and the calls of the objective so far.
 
-    >>> ds.minimize(np.cosh, 3.0, callback=lambda iterate: iterate.nit == 2).nit
-    2
+    Examples:
+        >>> ds.minimize(np.cosh, 3.0, callback=lambda iterate: iterate.nit == 2).nit
+        2
     """
 
     x: Any
