@@ -13,7 +13,7 @@ default_role = "code"
 smartquotes = False  # They would turn the dashes and quotes of formulas into prose.
 autodoc_default_options = {"members": True, "inherited-members": True}
 autodoc_inherit_docstrings, autodoc_member_order, autodoc_typehints = False, "bysource", "none"
-napoleon_use_param = False
+napoleon_use_param, napoleon_use_ivar = False, True
 toc_object_entries_show_parents = "hide"
 
 # Code, and the stars of an argument such as **shared, stay as they are.
@@ -33,7 +33,9 @@ def skip_what_is_described_elsewhere(app, what, name, member, skip, options):
     """Other libraries' objects, and the methods that every optimizer has from its base."""
     member = inspect.unwrap(getattr(member, "fget", member))
     home = getattr(member, "__module__", None) or ""
-    if callable(member) and not home.startswith("downslope"):
+    if (callable(member) or inspect.isgetsetdescriptor(member)) and not home.startswith(
+        "downslope"
+    ):
         return True
     current = app.env.temp_data.get("autodoc:class")
     is_shared = home in ("downslope.optimizers._base", "downslope.torch._base")

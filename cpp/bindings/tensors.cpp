@@ -68,6 +68,8 @@ std::optional<Tensor> tensor_of(py::handle object) {
   return tensor.ndim == 0 || tensor.strides ? std::optional(tensor) : std::nullopt;
 }
 
+bool offers_views(py::handle object) { return interface_of(py::type::handle_of(object)); }
+
 bool is_sparse(py::handle object) {
   static const py::handle name = PyUnicode_InternFromString("is_sparse");
   return py::getattr(object, name, py::none()).ptr() == Py_True;

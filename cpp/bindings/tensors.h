@@ -17,6 +17,7 @@ struct Tensor {
 
 // Nothing unless the object's type has the interface, and the object has strided memory.
 std::optional<Tensor> tensor_of(py::handle object);
+bool offers_views(py::handle object);  // Whether its type has that interface at all.
 
 // Worth asking first where it is likely: PyTorch takes a millisecond to refuse a sparse tensor.
 bool is_sparse(py::handle object);

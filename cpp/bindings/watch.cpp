@@ -24,6 +24,19 @@ py::handle entry_of(py::handle entries, py::handle name) {
   return entry.is_none() ? py::handle() : entry;
 }
 
+// Older releases of PyTorch have no C interface to their tensors, so Python has to be asked.
+std::pair<std::uintptr_t, std::uint64_t> locate_by_methods(py::handle tensor) {
+  if (offers_views(tensor) || !py::hasattr(tensor, "data_ptr")) return {};
+  try {
+    const py::tuple facts = py::make_tuple(tensor.attr("dtype"), tensor.attr("device"),
+                                           tensor.attr("shape"), tensor.attr("stride")());
+    return {tensor.attr("data_ptr")().cast<std::uintptr_t>(), py::hash(facts)};
+  } catch (py::error_already_set& error) {
+    if (!error.matches(PyExc_RuntimeError)) throw;
+    return {};  // It has no strided memory of its own.
+  }
+}
+
 }  // namespace
 
 Watch::Sighting::Sighting(py::handle seen) : object(py::reinterpret_borrow<py::object>(seen)) {
@@ -35,7 +48,7 @@ std::pair<std::uintptr_t, std::uint64_t> Watch::Sighting::locate() const {
   if (!object) return {};
   const py::object holder = is_sharded ? py::getattr(object, local_tensor_name()) : object;
   const std::optional<Tensor> tensor = tensor_of(holder);
-  if (!tensor) return {};
+  if (!tensor) return locate_by_methods(holder);
   std::uint64_t hash = 0;
   const auto absorb = [&](std::uint64_t fact) {
     hash = (hash ^ fact) * 0x9E3779B97F4A7C15;

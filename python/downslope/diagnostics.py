@@ -226,7 +226,6 @@ class Curvature(NamedTuple):
     gg: float
     gHg: float
     max_step: float
-    """2·gg / gHg, past which the objective rises. Half of it is best. Infinite if gHg ≤ 0."""
 
 
 def curvature(gradient: ArrayLike, hessian: Any, x: ArrayLike | None = None) -> Curvature:
@@ -251,6 +250,12 @@ def curvature(gradient: ArrayLike, hessian: Any, x: ArrayLike | None = None) -> 
 class GradientNoise(Stored):
     """What `gradient_noise` has measured.
 
+    Attributes:
+        gradient_norm: ‖g‖₂ of the mean gradient.
+        sigma: The root mean square of ‖gᵢ - g‖₂ over single examples.
+        standard_error: σ/√m for each batch size m. Well below `gradient_norm`, a larger m gains
+            little.
+
     Examples:
         >>> targets = np.array([0.0, 2.0] * 50)
         >>> def batch_fn(rows):
@@ -261,11 +266,8 @@ class GradientNoise(Stored):
     """
 
     gradient_norm: float
-    """‖g‖₂ of the mean gradient."""
     sigma: float
-    """The root mean square of ‖gᵢ - g‖₂ over single examples."""
     standard_error: dict[int, float]
-    """σ/√m for each batch size m. Well below `gradient_norm`, a larger m gains little."""
 
 
 def gradient_noise(

@@ -28,6 +28,12 @@ from downslope.solve._tracking.watch import check_callback
 class LeastSquaresResult(Result):
     """A `Result` in which, as in SciPy, `fun` holds the residuals and `jac` their Jacobian.
 
+    Attributes:
+        cost: Half the sum of the squared residuals, which the history calls "fun".
+        grad: The gradient of the cost.
+        optimality: The largest magnitude in the projected gradient.
+        active_mask: -1 for a variable at its lower bound, 1 at its upper bound, and otherwise 0.
+
     Examples:
         >>> result = ds.least_squares(lambda x: x - [1.0, 3.0], 0.0)
         >>> result.fun.round(6), round(result.cost, 6)
@@ -37,13 +43,9 @@ class LeastSquaresResult(Result):
     fun: Array  # type: ignore[assignment]
     jac: Array = field(repr=False)
     cost: float = math.nan
-    """Half the sum of the squared residuals, which the history calls "fun"."""
     grad: Array | None = None
-    """The gradient of the cost."""
     optimality: float = math.nan
-    """The largest magnitude in the projected gradient."""
     active_mask: Array | None = None
-    """-1 for a variable at its lower bound, 1 at its upper bound, and otherwise 0."""
 
     def covariance(self, absolute_sigma: bool = False) -> Array:
         """The covariance of the estimate, s²·(JᵀJ)⁻¹, as `scipy.optimize.curve_fit` gives it.

@@ -19,8 +19,12 @@ from downslope._engine.extras import needs_extra as _needs_extra
 from downslope._engine.pickling import publish as _publish
 
 with _needs_extra("torch"):
+    from torch import __version__ as _torch_version
     from torch import optim as _optim
     from torch.optim import LBFGS, Optimizer, lr_scheduler, swa_utils
+
+    if _torch_version < "2.7":  # Its AdamW derives from Adam, as ours does, from then on.
+        raise RuntimeError(f"downslope.torch needs PyTorch 2.7 or later, not {_torch_version}")
 
     from downslope.torch._adam import Adam, Adamax, AdamW, Lion, NAdam, RAdam, SparseAdam
     from downslope.torch._autograd import hessp, value_and_grad

@@ -105,7 +105,7 @@ class Fused(torch.optim.Optimizer):
             if internals.finish is not None:
                 self._finish_begun_step()
             elif (binding := self._binding_unless_deferred()) is None:
-                _namesakes.step(self)
+                self._step_as_namesake()
             else:
                 self._check_gradients(binding.params)
                 self._begin(binding)()
@@ -116,6 +116,9 @@ class Fused(torch.optim.Optimizer):
         steps = self._steps() if binding.averages else 0
         binding.begin_step(steps)
         return functools.partial(binding.step, steps)
+
+    def _step_as_namesake(self) -> None:
+        _namesakes.step(self)
 
     def _check_gradients(self, params: Sequence[torch.Tensor]) -> None:
         """For a rule that takes only some gradients."""

@@ -10,6 +10,7 @@ from downslope._engine.rule_parts import own_arguments
 from downslope._engine.rules import RULES
 from downslope.torch import _namesakes
 from downslope.torch._base import Fused
+from downslope.torch._namesakes import TorchMuon
 
 
 class Adafactor(Fused, torch.optim.Adafactor):
@@ -43,7 +44,7 @@ class Adafactor(Fused, torch.optim.Adafactor):
         Fused.__init__(self, params, own_arguments(locals()), shared)
 
 
-class Muon(Fused, torch.optim.Muon):
+class Muon(Fused, TorchMuon):
     """torch.optim.Muon, with its arguments. It uses bfloat16 only where the CPU has it.
 
     `downslope.Muon` has the formula and its source, and `downslope.torch` the other keywords.

@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Mapping
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 
@@ -13,7 +13,18 @@ from downslope.torch._groups import our_keywords_in
 
 # They choose among PyTorch's implementations, so what one of those lacks is no error here.
 _IMPLEMENTATION = ("foreach", "fused", "capturable")
-_REAL_ONLY = torch.optim.Adafactor, torch.optim.Muon
+
+
+class _MissingMuon(torch.optim.Optimizer):
+    def __new__(cls, *args: Any, **keywords: Any) -> Any:
+        raise ImportError(f"Muon needs PyTorch 2.9 or later, not {torch.__version__}")
+
+
+if TYPE_CHECKING:
+    TorchMuon = torch.optim.Muon
+else:
+    TorchMuon = getattr(torch.optim, "Muon", _MissingMuon)
+_REAL_ONLY = torch.optim.Adafactor, TorchMuon
 
 
 def namesake_of(kind: type) -> Any:

@@ -120,11 +120,21 @@ class Adagrad(Fused, torch.optim.Adagrad):
         for group in self.param_groups:
             for param in group["params"]:
                 if param.requires_grad and not param.is_meta and not _namesakes.obstacle_in(param):
-                    first = group["initial_accumulator_value"]
-                    dtype = torch.promote_types(param.dtype, torch.float32)
-                    first = complex(first, first) if param.is_complex() else first
-                    total = torch.full_like(param, first, dtype=dtype)
-                    self.state[param].update(step=torch.zeros((), dtype=torch.float64), sum=total)
+                    self._start_sum(param, group, torch.promote_types(param.dtype, torch.float32))
+
+    def _start_sum(self, param: Tensor, group: dict[str, Any], dtype: torch.dtype) -> None:
+        first = group["initial_accumulator_value"]
+        first = complex(first, first) if param.is_complex() else first
+        total = torch.full_like(param, first, dtype=dtype)
+        self.state[param].update(step=torch.zeros((), dtype=torch.float64), sum=total)
+
+    def _step_as_namesake(self) -> None:
+        """Older releases of PyTorch make Adagrad's state only in its constructor."""
+        for group in self.param_groups:
+            for param in group["params"]:
+                if param.grad is not None and not self.state.get(param):
+                    self._start_sum(param, group, param.dtype)
+        super()._step_as_namesake()
 
     def share_memory(self) -> None:
         """Put the state in shared memory, for processes that train one model together."""

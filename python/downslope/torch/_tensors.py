@@ -26,6 +26,8 @@ _MANY_STEPS = 1e6  # State that comes without a count of its steps is taken to b
 
 @functools.cache
 def _multiplies_bfloat16() -> bool:
+    if not hasattr(torch.cpu, "get_capabilities"):  # In older releases of PyTorch.
+        return bool(torch.cpu._is_avx512_bf16_supported())
     capabilities = torch.cpu.get_capabilities()
     return any(map(capabilities.get, ("avx512_bf16", "amx_bf16", "bf16")))
 

@@ -48,7 +48,6 @@ class Step(Stored):
     fun: float
     nfev: int
     success: bool
-    """Whether the search's conditions hold at this length."""
 
 
 _Found: TypeAlias = tuple[float, bool]  # A length, and whether the conditions hold there.

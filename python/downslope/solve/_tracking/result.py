@@ -17,6 +17,23 @@ class Status(enum.IntEnum):
 
     Each equals its number, so `status == 0` means convergence, as in SciPy. Unlike 0, each is true.
 
+    Attributes:
+        CONVERGED: A test of convergence held at x.
+        TARGET_REACHED: The objective at x is at or below the `TargetValue`.
+        EARLY_STOPPED: The validation score stopped improving. x is the point with the best score.
+        COMPLETED: `train` ran all its epochs, and had no tolerance to meet.
+        MAX_ITER: The iterations or evaluations ran out. x is the best point, or the last if `lr` is
+            set.
+        TIME_LIMIT: The `TimeLimit` passed. x is as for MAX_ITER.
+        CALLBACK: The callback ended the run. x is as for MAX_ITER.
+        INTERRUPTED: Ctrl-C ended the run. x is as for MAX_ITER.
+        STALLED: Progress stopped at a point that could not be shown to be a minimum.
+        DIVERGED: The iterates or the objective ran away. `minimize` returns the lowest point that
+            it saw.
+        NON_FINITE: The objective, its gradient or a constraint is NaN or infinite at the start.
+        WRONG_GRADIENT: The gradient disagrees with the objective at x.
+        INFEASIBLE: The constraints could not be met. x is where their violation stopped falling.
+
     Examples:
         >>> ds.minimize(np.cosh, 3.0, max_iter=1).status
         <Status.MAX_ITER: 4>
@@ -29,31 +46,18 @@ class Status(enum.IntEnum):
         return True
 
     CONVERGED = 0
-    """A test of convergence held at x."""
     TARGET_REACHED = 1
-    """The objective at x is at or below the `TargetValue`."""
     EARLY_STOPPED = 2
-    """The validation score stopped improving. x is the point with the best score."""
     COMPLETED = 3
-    """`train` ran all its epochs, and had no tolerance to meet."""
     MAX_ITER = 4
-    """The iterations or evaluations ran out. x is the best point, or the last if `lr` is set."""
     TIME_LIMIT = 5
-    """The `TimeLimit` passed. x is as for MAX_ITER."""
     CALLBACK = 6
-    """The callback ended the run. x is as for MAX_ITER."""
     INTERRUPTED = 7
-    """Ctrl-C ended the run. x is as for MAX_ITER."""
     STALLED = 8
-    """Progress stopped at a point that could not be shown to be a minimum."""
     DIVERGED = 9
-    """The iterates or the objective ran away. `minimize` returns the lowest point that it saw."""
     NON_FINITE = 10
-    """The objective, its gradient or a constraint is NaN or infinite at the start."""
     WRONG_GRADIENT = 11
-    """The gradient disagrees with the objective at x."""
     INFEASIBLE = 12
-    """The constraints could not be met. x is where their violation stopped falling."""
 
 
 _SUCCESSES = (Status.CONVERGED, Status.TARGET_REACHED, Status.EARLY_STOPPED, Status.COMPLETED)
@@ -75,6 +79,11 @@ INTERRUPTED = Verdict(Status.INTERRUPTED, "Interrupted. Continue from x to go on
 class KKT(Stored):
     """The residuals of the optimality conditions. Each is a largest magnitude.
 
+    Attributes:
+        stationarity: That of the gradient of the Lagrangian, projected where there is a set.
+        feasibility: That of max(g, 0) and h.
+        complementarity: That of α·g.
+
     Examples:
         >>> result = ds.minimize(np.square, 0.0, constraints=ds.Equality(lambda x: x - 1))
         >>> result.kkt.feasibility < 1e-8
@@ -82,11 +91,8 @@ class KKT(Stored):
     """
 
     stationarity: float
-    """Of the gradient of the Lagrangian, projected where there is a set."""
     feasibility: float
-    """Of max(g, 0) and h."""
     complementarity: float
-    """Of α·g."""
 
     def __getitem__(self, name: str) -> float:
         value: float = vars(self)[name]
@@ -97,6 +103,23 @@ class KKT(Stored):
 class Result(Stored, Mapping[str, Any]):
     """What `minimize` and `train` return. As in SciPy, it is also a mapping of its fields.
 
+    Attributes:
+        x: The point that was found.
+        fun: The objective at x, with the `l1` term.
+        jac: The gradient of the caller's function at x, without the `l1` term.
+        nit: The iterations, or the epochs of `train`.
+        nfev: Calls of the objective, those for finite differences included.
+        njev: The gradients that were computed.
+        success: Whether `status` is one of the successes.
+        status: Why the run ended.
+        message: The same in words, with what to do about a failure.
+        history: A few figures for each iteration.
+        multipliers: One array for each constraint, in their order. SciPy's forms give one, as SLSQP
+            does.
+        dual_value: The Lagrangian at x and the multipliers. For a convex problem, it bounds the
+            optimum.
+        kkt: The residuals of the optimality conditions, under constraints.
+
     Examples:
         >>> result = ds.minimize(lambda x: (x - 2) ** 2, 0.0)
         >>> result.success, round(float(result["x"]), 6)
@@ -105,21 +128,16 @@ class Result(Stored, Mapping[str, Any]):
 
     x: Any
     fun: float
-    """The objective at x, with the `l1` term."""
     jac: Array | None
-    """The gradient of the caller's function at x, without the `l1` term."""
     nit: int
     nfev: int
-    """Calls of the objective, those for finite differences included."""
     njev: int
     success: bool
     status: Status
     message: str
     history: History = field(repr=False)
     multipliers: list[Array] = field(default_factory=list)
-    """One array for each constraint, in their order. SciPy's forms give one, as SLSQP does."""
     dual_value: float | None = None
-    """The Lagrangian at x and the multipliers. For a convex problem, it bounds the optimum."""
     kkt: KKT | None = None
 
     def covariance(self) -> Array:
