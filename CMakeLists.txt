@@ -61,6 +61,11 @@ install(TARGETS _core DESTINATION downslope)
 
 find_package(Threads REQUIRED)
 target_link_libraries(_core PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+if(MINGW)
+  target_link_libraries(_core PRIVATE synchronization)
+  # The macros of windows.h must not reach the other files.
+  set_source_files_properties(cpp/runtime/futex.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+endif()
 
 # Builds the kernels in namespace downslope::<isa>, with the compiler flags that follow.
 file(GLOB kernel_sources CONFIGURE_DEPENDS cpp/kernels/*.cpp cpp/linear/*.cpp)

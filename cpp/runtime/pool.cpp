@@ -5,6 +5,7 @@
 #include <system_error>
 #include <thread>
 
+#include "runtime/futex.h"
 #include "runtime/task_queue.h"
 
 namespace downslope {
@@ -85,7 +86,7 @@ class Pool {
     if ((wakings_skipped_ += due) < backoff_) return;
     wakings_skipped_ = 0;
     hire(helpers);
-    regions_.notify_all();
+    wake_sleepers(regions_);
   }
 
   void hire(int helpers) {
@@ -100,7 +101,7 @@ class Pool {
   void wait_for_helpers() {
     std::atomic<int>& unfinished = queue_.unfinished;
     if (poll([&] { return unfinished.load() == 0; })) return;
-    while (const int left = unfinished.load()) unfinished.wait(left);
+    while (const int left = unfinished.load()) sleep_while_equal(unfinished, left);
   }
 
   [[noreturn]] void help(int thread) {
@@ -110,11 +111,11 @@ class Pool {
       polling_.fetch_add(1);
       while (thread < queue_.threads()) {
         seen = regions_.load();
-        if (queue_.drain(thread) > 0) queue_.unfinished.notify_one();
+        if (queue_.drain(thread) > 0) wake_sleepers(queue_.unfinished);
         if (!poll(is_new)) break;
       }
       polling_.fetch_sub(1);
-      regions_.wait(seen);
+      sleep_while_equal(regions_, seen);
     }
   }
 

@@ -1,0 +1,27 @@
+#include "runtime/futex.h"
+
+#ifdef __MINGW32__
+#include <windows.h>
+#endif
+
+namespace downslope {
+
+#ifdef __MINGW32__
+
+// MinGW's std::atomic waits on a shared condition variable, which loses wake-ups. These are the
+// calls that Microsoft's library makes.
+void sleep_while_equal(std::atomic<int>& word, int seen) {
+  while (word.load() == seen) WaitOnAddress(&word, &seen, sizeof seen, INFINITE);
+}
+
+void wake_sleepers(std::atomic<int>& word) { WakeByAddressAll(&word); }
+
+#else
+
+void sleep_while_equal(std::atomic<int>& word, int seen) { word.wait(seen); }
+
+void wake_sleepers(std::atomic<int>& word) { word.notify_all(); }
+
+#endif
+
+}  // namespace downslope
