@@ -1,8 +1,8 @@
 """Everything that users can store, and how to go on with each.
 
-`python tests/stored_samples.py FILE` writes the samples of the installed release. The file maps
-each name to its pickle, and to the numbers that this release gave when it went on from there.
-test_stored.py holds every later release to those numbers.
+`python tests/stored_samples.py FILE [NAME ...]` writes the installed release's samples, or those
+named. The file maps each name to its pickle, and to the numbers that this release gave when it went
+on from there. test_stored.py holds every later release to those numbers.
 """
 
 import gzip
@@ -183,7 +183,7 @@ def through_scipy():
 
 
 def fitted_curve():
-    return ds.least_squares(lambda p: p[0] * np.exp(p[1] * np.arange(4)) - [1, 2, 3, 5], POINT)
+    return ds.least_squares(lambda p: p[0] * np.exp(p[1] * np.arange(4)) - [1, 2, 3, 5], [1, 1])
 
 
 def trained():
@@ -384,7 +384,8 @@ def samples():
 if __name__ == "__main__":
     stored = {}
     for name, make, use in samples():
-        data = pickle.dumps(make())
-        stored[name] = data, use(pickle.loads(data))
+        if name in sys.argv[2:] or not sys.argv[2:]:
+            data = pickle.dumps(make())
+            stored[name] = data, use(pickle.loads(data))
     with gzip.GzipFile(sys.argv[1], "xb", mtime=0) as file:
         pickle.dump(stored, file)

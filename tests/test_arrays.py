@@ -12,7 +12,7 @@ import scipy.sparse
 from numpy.testing import assert_array_equal
 
 import downslope as ds
-from support import everything, run_python, shifted
+from support import everything, posix, run_python, shifted
 
 
 def read_only(array):
@@ -199,6 +199,7 @@ def test_a_step_allocates_no_array():
     assert peak < 4096
 
 
+@posix
 @pytest.mark.memory
 def test_a_step_does_not_raise_the_peak_memory():
     growth = run_python("""

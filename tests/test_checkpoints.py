@@ -12,7 +12,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import downslope as ds
-from support import build, every_rule, everything, run_python, taken_by
+from support import build, every_rule, everything, posix, run_python, taken_by
 
 HERE = Path(__file__).parent
 
@@ -116,6 +116,7 @@ def test_files_of_format_1_open(name):
         assert_allclose(opt.averaged[key], fresh.averaged[key], atol=tolerance)
 
 
+@posix
 def test_the_file_is_a_plain_npz_at_the_exact_path(tmp_path):
     opt, path, link = train(model(), 1), tmp_path / "no-suffix", tmp_path / "latest"
     opt.save(path)

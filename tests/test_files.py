@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import downslope as ds
-from support import everything, run_python
+from support import everything, posix, run_python
 
 
 @pytest.fixture
@@ -22,6 +22,7 @@ def opt():
     return opt
 
 
+@posix
 def test_a_pipe_is_never_replaced(opt, tmp_path):
     os.mkfifo(pipe := tmp_path / "pipe")
     (link := tmp_path / "link").symlink_to(pipe)
@@ -32,6 +33,7 @@ def test_a_pipe_is_never_replaced(opt, tmp_path):
     assert sorted(tmp_path.iterdir()) == [link, pipe]
 
 
+@posix
 @pytest.mark.parametrize("mode", [0o600, 0o640, 0o400])
 def test_a_file_is_never_more_open_than_its_target(mode, opt, tmp_path, monkeypatch):
     (target := tmp_path / "saved").touch()
@@ -51,7 +53,7 @@ def test_a_file_system_without_permissions(opt, tmp_path, monkeypatch):
 
     (target := tmp_path / "saved").touch()
     monkeypatch.setattr(os, "chmod", unsupported)
-    monkeypatch.setattr(os, "chown", unsupported)
+    monkeypatch.setattr(os, "chown", unsupported, raising=False)
     opt.save(target)
     (twin := ds.Adam({"w": np.zeros(3)})).load(target)
     assert everything(twin) == everything(opt)

@@ -11,7 +11,7 @@ from scipy import sparse
 
 import downslope as ds
 from downslope.linear import LinearClassifier, LinearRegressor
-from support import LOCAL_METHODS, RULES, build, everything, run_python, shifted
+from support import LOCAL_METHODS, RULES, build, everything, posix, run_python, shifted
 
 REFUSALS = (TypeError, ValueError, FloatingPointError)
 # What an error says when it comes from inside, and not from a check on the caller's input.
@@ -257,6 +257,7 @@ def test_junk_arguments(call, rng):
     assert refused > 50
 
 
+@posix
 @pytest.mark.memory
 def test_a_million_steps_leave_memory_flat():
     code = """

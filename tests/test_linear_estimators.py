@@ -200,7 +200,7 @@ def test_a_short_run_warns_with_the_gap(capsys):
 def test_ctrl_c_is_prompt_and_keeps_the_model(solver):
     """The signal comes from another thread, in the middle of a fit that would never end."""
     code = f"""
-        import os, signal, threading, time
+        import signal, threading, time
         from downslope.linear._solvers.driver import Run
         signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
         rng = np.random.default_rng(0)
@@ -219,7 +219,7 @@ def test_ctrl_c_is_prompt_and_keeps_the_model(solver):
             started.wait()
             time.sleep(0.05)
             sent.append(time.process_time())
-            os.kill(os.getpid(), signal.SIGINT)
+            signal.raise_signal(signal.SIGINT)
 
         Run.advance = endless
         threading.Thread(target=interrupt).start()

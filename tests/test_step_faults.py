@@ -12,7 +12,7 @@ from numpy.testing import assert_array_equal
 
 import downslope as ds
 from downslope._engine.storage import Encoded
-from support import build, everything, rules_with, run_python
+from support import build, everything, posix, rules_with, run_python
 
 BOUNDED_SETS = [ds.sets.Simplex(), ds.sets.L1Ball(), ds.sets.L2Ball(), ds.sets.Box(0, 0.5)]
 
@@ -116,6 +116,7 @@ def test_a_copy_made_while_another_thread_steps_is_of_one_moment(duplicate):
         thread.join()
 
 
+@posix
 def test_a_fork_while_another_thread_steps_gives_a_whole_optimizer():
     code = """
         import os, signal, threading, time
