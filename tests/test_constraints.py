@@ -181,7 +181,8 @@ def test_the_least_tin_can_takes_about_as_many_calls_as_slsqp():
     ours, radius = ds.minimize(**problem), (165 / np.pi) ** (1 / 3)
     assert ours.success
     assert_allclose(ours.x, [radius, 2 * radius], rtol=1e-6)
-    assert ours.nfev <= 1.2 * optimize.minimize(**problem).nfev
+    # SLSQP's own count is no yardstick: rounding alone moves it between 31 and 75.
+    assert ours.nfev <= 60
 
 
 @both_methods

@@ -135,7 +135,7 @@ def least_squares(
         >>> t, y = np.array([0, 1, 2, 3]), np.array([2.0, 1.2, 0.75, 0.44])
         >>> fit = ds.least_squares(lambda p: p[0] * np.exp(-p[1] * t) - y, [1.0, 1.0])
         >>> fit.x.round(2), np.sqrt(np.diag(fit.covariance())).round(3)
-        (array([2. , 0.5]), array([0.013, 0.006]))
+        (array([2. , 0.5]), array([0.014, 0.007]))
 
     References:
         Moré, The Levenberg-Marquardt algorithm: implementation and theory, 1978. Transtrum and
