@@ -57,7 +57,7 @@ def test_a_parabola_in_the_year_for_each_of_many_groups(rng):
         rng.standard_normal((groups, 3)) @ np.vander((years - 1985) / 25, 3).T
         + rng.standard_normal((groups, 52)) / 10
     )
-    X = sparse.block_diag([block] * groups, format="csr")
+    X = sparse.block_diag([sparse.coo_matrix(block)] * groups, format="csr")
     model = LinearRegressor("quantile", quantile=0.8, alpha=0, max_iter=20000).fit(X, y.ravel())
     optimum = np.mean([Case("quantile", block[:, :2], own).optimum() for own in y])
     residuals = model.predict(X) - y.ravel()

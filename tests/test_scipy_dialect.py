@@ -130,6 +130,8 @@ def test_multipliers_have_the_order_and_signs_of_slsqp(minimize, constraints):
     )
     assert ours.success
     assert_allclose(ours.x, theirs.x, atol=1e-6)
+    if "multipliers" not in theirs:
+        pytest.skip("this SciPy reports no multipliers")
     assert_allclose(ours.multipliers, theirs.multipliers, rtol=1e-4, atol=1e-6)
 
 

@@ -53,7 +53,7 @@ def integer(name: str, value: Any, *, at_least: int = 0, at_most: int = 2**53) -
     """A whole number within the given limits. A float such as 1e4 counts."""
     if isinstance(value, float) and value.is_integer():
         value = int(value)
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
+    if isinstance(value, bool | np.bool_) or not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be a whole number, not {value!r}")
     whole = operator.index(value)
     if whole < at_least:
