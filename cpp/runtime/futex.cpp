@@ -8,8 +8,8 @@ namespace downslope {
 
 #ifdef __MINGW32__
 
-// MinGW's std::atomic waits on a shared condition variable, which loses wake-ups. These are the
-// calls that Microsoft's library makes.
+// With MinGW's std::atomic::wait, the pool hung under Wine when several callers competed for it.
+// So this build calls Windows directly.
 void sleep_while_equal(std::atomic<int>& word, int seen) {
   while (word.load() == seen) WaitOnAddress(&word, &seen, sizeof seen, INFINITE);
 }
