@@ -1,4 +1,7 @@
-// The memory floor: reads one stream and updates several, with almost no arithmetic.
+// The barest loops that do a step's work, which show the limits of the machine at hand.
+//
+// The memory floor moves a step's bytes with almost no arithmetic. A bare loop has a rule's own
+// arithmetic, with an exact root and division, and no option or check.
 #include <omp.h>
 
 #include <cstddef>
@@ -23,9 +26,25 @@ void touch(const float* gradient, float* const* streams, std::size_t n, std::siz
   }
 }
 
+// Calls body(i) on an equal share of [0, n) in each thread.
+template <class Body>
+void in_shares(std::size_t n, int threads, Body body) {
+  const auto share = [=](std::size_t k) {
+    const std::size_t blocks = n / kBlock, end = blocks * (k + 1) / threads * kBlock;
+    const Body own = body;
+#pragma omp simd
+    for (std::size_t i = blocks * k / threads * kBlock; i < end; ++i) own(i);
+  };
+  if (threads == 1) return share(0);
+#pragma omp parallel num_threads(threads)
+  share(omp_get_thread_num());
+}
+
 }  // namespace
 
-// n is a multiple of 64. `ahead` is the prefetch distance in values, or 0 for none.
+// In all of these, n is a multiple of 64, and the first of the streams is the weights.
+
+// `ahead` is the prefetch distance in values, or 0 for none.
 extern "C" void floor_pass(const float* gradient, float* const* streams, int count, std::size_t n,
                            std::size_t ahead, int threads) {
 #pragma omp parallel num_threads(threads)
@@ -34,4 +53,38 @@ extern "C" void floor_pass(const float* gradient, float* const* streams, int cou
     if (count == 2) touch<2>(gradient, streams, n, ahead);
     if (count == 3) touch<3>(gradient, streams, n, ahead);
   }
+}
+
+// Each of these loads all that it needs before it stores anything, since a load that follows a
+// store may have to wait for it.
+extern "C" void bare_adamw(const float* gradient, float* const* streams, std::size_t n, int threads,
+                           float rate, float keep) {
+  float *const weights = streams[0], *const means = streams[1], *const squares = streams[2];
+  in_shares(n, threads, [=](std::size_t i) {
+    const float g = gradient[i], w = weights[i];
+    const float s = 0.9f * means[i] + 0.1f * g, r = 0.999f * squares[i] + 0.001f * g * g;
+    weights[i] = keep * w - rate * s / (__builtin_sqrtf(r) + 1e-8f);
+    means[i] = s;
+    squares[i] = r;
+  });
+}
+
+extern "C" void bare_momentum(const float* gradient, float* const* streams, std::size_t n,
+                              int threads, float rate, float) {
+  float *const weights = streams[0], *const buffers = streams[1];
+  in_shares(n, threads, [=](std::size_t i) {
+    const float w = weights[i], b = 0.9f * buffers[i] + gradient[i];
+    weights[i] = w - rate * b;
+    buffers[i] = b;
+  });
+}
+
+extern "C" void bare_rmsprop(const float* gradient, float* const* streams, std::size_t n,
+                             int threads, float rate, float) {
+  float *const weights = streams[0], *const squares = streams[1];
+  in_shares(n, threads, [=](std::size_t i) {
+    const float g = gradient[i], w = weights[i], r = 0.99f * squares[i] + 0.01f * g * g;
+    weights[i] = w - rate * g / (__builtin_sqrtf(r) + 1e-8f);
+    squares[i] = r;
+  });
 }

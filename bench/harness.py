@@ -8,8 +8,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+import downslope as ds
+
 OURS = "downslope"
-FLOOR = "floor"
+FLOOR, BARE = "floor", "bare loop"
+LIMITS = FLOOR, BARE  # The contenders that are no peers, and whose results are not compared.
 LONGEST = 10  # Seconds of rounds, after which a contender gets no more.
 PAUSE = 0.15  # Seconds, for the previous contender's idle threads to stop spinning.
 
@@ -37,7 +40,7 @@ class Bar:
     """Our speed must be `ratio` times that of the fastest contender whose name has this prefix."""
 
     ratio: float
-    against: str = ""  # Every peer, but not the floor.
+    against: str = ""  # Every peer, but neither the floor nor a bare loop.
 
 
 @dataclass
@@ -50,6 +53,7 @@ class Workload:
     tolerance: float | None = 1e-3  # None where the contenders check their own results.
     slow: bool = False  # Left out of a quick run.
     most_rounds: int | None = None
+    threads: int | None = None  # Ours, where it is not the default.
 
 
 @dataclass
@@ -65,6 +69,14 @@ def measure(workload, rounds, seconds):
     """Check that the contenders agree, then time them in turn, `rounds` times."""
     if isinstance(workload, Table):
         return {"name": workload.name, "rows": [[*map(str, row)] for row in workload.rows()]}
+    ds.set_num_threads(workload.threads)
+    try:
+        return _measure(workload, rounds, seconds)
+    finally:
+        ds.set_num_threads(None)
+
+
+def _measure(workload, rounds, seconds):
     contenders, missing, curves = {}, {}, {}
     for name, build in workload.contenders().items():
         try:
@@ -126,7 +138,7 @@ def check_agreement(workload, contenders):
 
     ours = outcome(contenders[OURS])
     for name, contender in contenders.items():
-        if name == OURS or name.startswith(FLOOR):
+        if name == OURS or name.startswith(LIMITS):
             continue
         for mine, theirs in zip(ours, outcome(contender), strict=True):
             error = np.linalg.norm(mine - theirs) / np.linalg.norm(theirs)
@@ -140,7 +152,7 @@ def judge(bar, medians):
         for name in medians
         if name != OURS
         and name.startswith(bar.against)
-        and (bar.against or not name.startswith((FLOOR, OURS)))
+        and (bar.against or not name.startswith((*LIMITS, OURS)))
     ]
     rival = min(rivals, key=medians.get, default=None)
     ratio = medians[rival] / medians[OURS] if rival else None

@@ -1,30 +1,26 @@
 """Lean training: the time, the peak memory and the loss with narrow state and weights."""
 
-import json
-import re
-import subprocess
-import sys
 import tempfile
 import time
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 
 import downslope as ds
 from bench import convergence, datasets, step_peers
 from bench.harness import OURS, Bar, Contender, Table, Workload
+from bench.processes import idle_memory, in_a_new_process, memory
 from bench.report import duration
 from bench.step_peers import DECAY, LR, Problem
 
 INT8 = {"state_dtype": "int8"}
 
 
-def step(half, **keywords):
-    """On 2²⁶ values, against fused AdamW in float32."""
+def step(half, width, **keywords):
+    """On 5·10⁷ values in rows of this width, against fused AdamW in float32."""
     import torch
 
-    problem = Problem.random("adamw", [(2**13, 2**13)])
+    problem = Problem.random("adamw", [(50_000_000 // width, width)])
 
     def ours():
         dtype = torch.bfloat16 if half else torch.float32
@@ -34,24 +30,6 @@ def step(half, **keywords):
         return Contender(optimizer.step, lambda: problem.change([param.detach().float()]))
 
     return {OURS: ours, "PyTorch": partial(step_peers.pytorch, problem)}
-
-
-def memory(field):
-    status = Path("/proc/self/status").read_text()
-    return 1024 * int(re.search(rf"{field}:\s*(\d+)", status)[1])
-
-
-def idle_memory():
-    """Also forgets the peak so far."""
-    Path("/proc/self/clear_refs").write_text("5")
-    return memory("VmRSS")
-
-
-def in_a_new_process(function, *arguments):
-    call = f"bench.lean.{function.__name__}{arguments!r}"
-    code = f"import json, bench.lean; print('\\n', json.dumps({call}))"
-    output = subprocess.run([sys.executable, "-c", code], check=True, stdout=subprocess.PIPE).stdout
-    return json.loads(output.splitlines()[-1])
 
 
 def train_a_stack(dtype, keywords, in_backward):
@@ -92,7 +70,7 @@ def peak_memory():
         yield name, f"{peak / 1e6:.0f} MB", f"{peak / 24 / 2048**2:.1f}", f"{peaks[0] / peak:.2f}×"
 
 
-def finetune(steps, dtype, clip, keywords):
+def finetune(steps, dtype, clip, keywords, keep_memory=False):
     """Runs examples/finetune.py. With no `keywords`, under Hugging Face's own Trainer."""
     import torch
     import transformers
@@ -115,6 +93,8 @@ def finetune(steps, dtype, clip, keywords):
 
     example.passages(example.MODEL), transformers.GPT2LMHeadModel  # Loads all the code.
     idle = idle_memory()
+    if keep_memory:
+        ds.keep_freed_memory()
     with tempfile.TemporaryDirectory() as folder:
         settings = {"dtype": getattr(torch, dtype), "clip": clip, "callbacks": [Stepped()]}
         trainer = example.make_trainer(Timed, folder, steps, **settings, **keywords or {})
@@ -128,15 +108,19 @@ def finetune(steps, dtype, clip, keywords):
 
 def finetuning(steps=60):
     lean, early = {"optimizer_options": INT8}, {"step_in_backward": True}
-    # Emulated bfloat16 products take minutes a step, so there only the memory is measured.
+    # Emulated bfloat16 products take most of a minute for each step.
     has_bfloat16 = ds.torch._tensors._multiplies_bfloat16()
     runs = {
         "transformers.Trainer, fused AdamW": (steps, "float32", 1, None),
+        "the same, keep_freed_memory": (steps, "float32", 1, None, True),
         "downslope's Trainer": (steps, "float32", 1, {}),
+        "ours, keep_freed_memory": (steps, "float32", 1, {}, True),
         "int8 state": (steps, "float32", 1, lean),
+        "int8 state, keep_freed_memory": (steps, "float32", 1, lean, True),
         "int8 state, step_in_backward, no clipping": (steps, "float32", 0, lean | early),
-        "int8 state, bfloat16 weights": (steps if has_bfloat16 else 2, "bfloat16", 1, lean),
     }
+    if has_bfloat16:
+        runs["int8 state, bfloat16 weights"] = steps, "bfloat16", 1, lean
     yield (
         "trainer",
         "steps",
@@ -195,10 +179,17 @@ def quality():
         yield name, *cells, f"{np.mean(losses[1]) / np.mean(losses[0]) - 1:+.1%}"
 
 
+INT8_BARS = {1024: 1.4, 7000: 1.3, 100: 1, 40: 1, 17: 1}  # By the width of a row.
 STEPS = {
-    "bfloat16-state": (partial(step, False, state_dtype="bfloat16"), 1.5),
-    "int8-state": (partial(step, False, **INT8), 1.5),
-    "int8-state-bfloat16-weights": (partial(step, True, **INT8), 2),
+    "bfloat16-state": (partial(step, False, 1024, state_dtype="bfloat16"), 1.5),
+    **{
+        f"int8-{weights}-rows-of-{width}": (
+            partial(step, weights == "bfloat16", width, **INT8),
+            bar,
+        )
+        for weights in ("float32", "bfloat16")
+        for width, bar in INT8_BARS.items()
+    },
 }
 
 WORKLOADS = [

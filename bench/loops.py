@@ -121,6 +121,11 @@ def one_more_gradient(params, step):
     params[step].grad = params[step].detach().clone()
 
 
+def only_one_gradient(params, step):
+    params[step - 1].grad = None
+    one_more_gradient(params, step)
+
+
 def replace_all_data(params, step):
     for param in params:
         if step == 0:
@@ -142,6 +147,9 @@ WORKLOADS = [
     Workload("loop-minimize-20000", matrix_objective, [NEVER_SLOWER]),
     Workload(
         "loop-torch-one-more-gradient", partial(changing_tensors, one_more_gradient), [Bar(1)]
+    ),
+    Workload(
+        "loop-torch-only-one-gradient", partial(changing_tensors, only_one_gradient), [Bar(1)]
     ),
     Workload("loop-torch-replaced-data", partial(changing_tensors, replace_all_data), slow=True),
 ]

@@ -8,7 +8,7 @@ import re
 import statistics
 from pathlib import Path
 
-from bench.harness import FLOOR, OURS
+from bench.harness import BARE, FLOOR, OURS
 from downslope._runtime import config
 
 PEERS = "scipy torch jax optax deepspeed pot scikit-learn snapml vowpalwabbit"
@@ -91,7 +91,8 @@ def plot_throughput(results, path):
     figure = new_figure(figsize=(7, 4))
     axes = figure.subplots()
     for name, curve in curves.items():
-        style = {"color": "gray", "linestyle": "--"} if FLOOR in name else {"marker": "o"}
+        dashes = {"memory floor": "--", BARE: ":"}.get(name)
+        style = {"color": "gray", "linestyle": dashes} if dashes else {"marker": "o"}
         axes.plot(list(curve), list(curve.values()), label=name, **style)
     axes.set_xscale("log", base=2)
     axes.set(xlabel="parameters", ylabel="billion parameters a second", ylim=0)

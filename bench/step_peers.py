@@ -39,6 +39,7 @@ def downslope(problem):
         "adagrad": ds.AdaGrad,
         "rmsprop": ds.RMSProp,
         "adam": ds.Adam,
+        "adamw": functools.partial(ds.AdamW, weight_decay=DECAY),
         "lion": functools.partial(ds.Lion, weight_decay=DECAY),
         "lamb": ds.LAMB,
         "recipe": functools.partial(
@@ -90,7 +91,7 @@ def deepspeed(problem):
     from deepspeed.ops.adam import DeepSpeedCPUAdam
 
     logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
-    decay = DECAY if problem.rule == "recipe" else 0
+    decay = DECAY if problem.rule in ("adamw", "recipe") else 0
     try:
         return on_tensors(problem, functools.partial(DeepSpeedCPUAdam, lr=LR, weight_decay=decay))
     except RuntimeError as error:
@@ -107,6 +108,7 @@ def optax(problem):
         "adagrad": optax.adagrad(LR, initial_accumulator_value=0, eps=1e-20),
         "rmsprop": optax.rmsprop(LR, decay=0.99, eps_in_sqrt=False),
         "adam": optax.adam(LR),
+        "adamw": optax.adamw(LR, weight_decay=DECAY),
         "lion": optax.lion(LR, weight_decay=DECAY),
         "lamb": optax.lamb(LR),
         "recipe": optax.chain(optax.clip_by_global_norm(CLIP), optax.adamw(LR, weight_decay=DECAY)),

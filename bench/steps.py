@@ -8,12 +8,11 @@ import numpy as np
 
 import downslope as ds
 from bench import floor, step_peers
-from bench.harness import FLOOR, OURS, Bar, Contender, Workload
+from bench.harness import BARE, FLOOR, OURS, Bar, Contender, Workload
 from bench.step_peers import LR, Problem
 
 LARGE = 2**26
-STREAMS_WRITTEN = {"sgd": 1, "momentum": 2, "adagrad": 2, "rmsprop": 2, "adam": 3}
-NEAR_FLOOR = Bar(0.9, FLOOR)
+NEAR_FLOOR, NEAR_BARE = Bar(0.9, FLOOR), Bar(0.9, BARE)
 
 
 def step_workload(name, rule, shapes, bars=(), *, plotted=False):
@@ -26,13 +25,43 @@ def step_workload(name, rule, shapes, bars=(), *, plotted=False):
             "PyTorch": partial(step_peers.pytorch, problem),
             "Optax": partial(step_peers.optax, problem),
         }
-        if rule in ("adam", "recipe"):
+        if rule in ("adam", "adamw", "recipe"):
             found["DeepSpeed"] = partial(step_peers.deepspeed, problem)
         if NEAR_FLOOR in bars or (plotted and size >= 2**16):
-            found |= floor.contenders(problem.gradients[0], STREAMS_WRITTEN[rule])
+            found |= floor.memory_floor(problem)
+        if plotted:
+            found |= floor.bare_loop(problem)
         return found
 
     return Workload(name, contenders, list(bars), size if plotted else None, slow=size > 2**22)
+
+
+def against_the_bare_loop(rule, power, threads):
+    def contenders():
+        problem = Problem.random(rule, [2**power])
+        return {OURS: partial(step_peers.downslope, problem), **floor.bare_loop(problem)}
+
+    return Workload(f"bare-{rule}-2^{power}-on-{threads}", contenders, [NEAR_BARE], threads=threads)
+
+
+def with_options(size=2**18):
+    """What each option adds to a step of Adam in cache."""
+    problem = Problem.random("adam", [size])
+    options = {
+        "no option": {},
+        "weight_decay": {"weight_decay": 0.01},
+        "clip_value": {"clip_value": 1},
+        "average": {"average": ds.EMA(0.999)},
+        "clip_norm": {"clip_norm": 1},
+        "l1 and a box": {"l1": 1e-3, "project": ds.sets.Box(-1, 1)},
+    }
+
+    def build(keywords):
+        optimizer = ds.Adam(problem.weights[0].copy(), LR, **keywords)
+        return Contender(partial(optimizer.step, problem.gradients[0]))
+
+    built = {f"{OURS}, {name}": partial(build, keywords) for name, keywords in options.items()}
+    return {OURS: built.pop(f"{OURS}, no option"), **built}
 
 
 def after_zero_gradients():
@@ -95,6 +124,18 @@ WORKLOADS = [
     *(
         step_workload(f"adam-2^{power}", "adam", [2**power], ADAM_BARS.get(power, ()), plotted=True)
         for power in (10, 13, 16, 18, 20, 22, 24, 26)
+    ),
+    *(step_workload(f"adamw-2^{power}", "adamw", [2**power], [Bar(1.8)]) for power in (18, 20)),
+    *(
+        against_the_bare_loop(*case)
+        for case in itertools.product(("adamw", "momentum", "rmsprop"), (16, 18, 20), (1, 2))
+    ),
+    Workload(
+        "adam-options",
+        with_options,
+        [Bar(0, f"{OURS}, {name}") for name in ("weight_", "clip_v", "average", "clip_n", "l1")],
+        tolerance=None,
+        threads=1,
     ),
     step_workload("adam-300x4096", "adam", [4096] * 300, [Bar(8)]),
     step_workload("sgd-2^26", "sgd", [LARGE], [Bar(1), NEAR_FLOOR]),
