@@ -7,6 +7,7 @@ from pydoc_data.topics import topics
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainingArguments, set_seed
 
+import downslope as ds
 from downslope.torch.huggingface import Trainer  # Was: from transformers import Trainer
 
 MODEL, TOKENS, BATCH_SIZE, HELD_OUT = "distilbert/distilgpt2", 64, 2, 32
@@ -51,6 +52,7 @@ if __name__ == "__main__":
     parser.add_argument("--save", help="a folder for the result")
     given = parser.parse_args()
 
+    ds.keep_freed_memory()  # Spends a little memory to avoid most page faults.
     with tempfile.TemporaryDirectory() as scratch:
         trainer = make_trainer(
             Trainer,

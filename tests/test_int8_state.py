@@ -20,7 +20,10 @@ def decode(codes, scales):
     rows[:, :whole] = rows[:, :whole].reshape(-1, 16, 4).swapaxes(1, 2).reshape(len(rows), whole)
     scale = np.repeat(scales.view(np.uint16).reshape(len(rows), -1), 64, 1)[:, : rows.shape[1]]
     sign, level = np.divmod(rows, 128) if codes.dtype == np.int8 else (0, rows)
-    upper = np.where(level, scale // 4 * 4 + (level << (2 + scale % 4)), 0) + (sign << 15)
+    wide, scale = np.divmod(scale, 2**15)
+    upper = np.where(level, scale // 4 * 4 + (level << (2 + scale % 4 + 4 * wide)), 0) + (
+        sign << 15
+    )
     return (upper << 16).astype(np.uint32).view(np.float32).reshape(codes.shape)
 
 

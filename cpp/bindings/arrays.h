@@ -10,11 +10,10 @@
 #include <string>
 #include <vector>
 
+#include "bindings/interpreter.h"
 #include "kernels/step_api.h"
 
 namespace downslope {
-
-namespace py = pybind11;
 
 // bfloat16 values travel as uint16, since NumPy has no such type.
 enum class Element { float32, float64, float16, bfloat16, int8, uint8, int16, int32, int64, other };
@@ -81,18 +80,6 @@ struct Extent {
   bool overlaps(Extent other) const {
     return begin < other.end && other.begin < end && begin != end && other.begin != other.end;
   }
-};
-
-// Lets other Python threads run until the end of the scope, if the work is long enough to pay for
-// taking the GIL back.
-class ReleaseGil {
- public:
-  explicit ReleaseGil(std::size_t values) {
-    if (values >= (1 << 17)) release_.emplace();
-  }
-
- private:
-  std::optional<py::gil_scoped_release> release_;
 };
 
 // The index of the entry with this name, in a table of rules or losses.

@@ -48,6 +48,7 @@ void bind_codecs(py::module_& module) {
     return values.itemsize() == 1 ? buffer_of_codes(values, extra)
                                   : buffer_with_master(values, extra);
   };
+  module.def("address_of", [](const py::array& array) { return Extent(array).begin; });
   module.attr("CODE_BLOCK") = kBlock;
   module.def("decode", [=](const py::array& values, const py::array& extra) {
     const Buffer buffer = buffer_of_pair(values, extra);

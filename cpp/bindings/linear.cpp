@@ -119,8 +119,8 @@ struct Projector {
     if (self.region) {
       project(*self.region, self.model, self.model, self.metric, threshold, self.workspace);
     } else {
-      const py::gil_scoped_acquire acquire;
-      self.own();
+      const HoldGil hold;
+      call_python(self.own);
     }
   }
 };

@@ -2,13 +2,10 @@
 
 #include <pybind11/native_enum.h>
 
+#include "runtime/heap.h"
 #include "runtime/isa.h"
 #include "runtime/openmp.h"
 #include "runtime/threads.h"
-
-#if defined(__GLIBC__)
-#include <malloc.h>
-#endif
 
 namespace py = pybind11;
 using namespace downslope;
@@ -42,12 +39,8 @@ PYBIND11_MODULE(_core, module) {
   module.def("make_this_thread_serial", &make_this_thread_serial);
   module.def("mark_forked", &mark_forked);
 
-  // Returns the heap's free pages to the system, where the allocator would keep them.
-  module.def("release_free_memory", [] {
-#if defined(__GLIBC__)
-    malloc_trim(0);
-#endif
-  });
+  module.def("keep_freed_memory", &keep_freed_memory);
+  module.def("release_free_memory", &release_free_memory);
 
   bind_regions(module);
   bind_plan(module);
@@ -57,6 +50,7 @@ PYBIND11_MODULE(_core, module) {
   bind_vectors(module);
   bind_quadratic(module);
   bind_watch(module);
+  bind_torch_shortcut(module);
   bind_matrix(module);
   bind_linear(module);
   bind_working_set(module);

@@ -8,6 +8,7 @@ namespace downslope {
 void bind_regions(pybind11::module_& module);
 void bind_plan(pybind11::module_& module);
 void bind_shortcut(pybind11::module_& module);
+void bind_torch_shortcut(pybind11::module_& module);
 void bind_codecs(pybind11::module_& module);
 void bind_losses(pybind11::module_& module);
 void bind_vectors(pybind11::module_& module);

@@ -28,8 +28,9 @@ void Plan::refuse_if_busy() const {
 
 void Plan::bind(std::size_t index, py::object slot) {
   refuse_if_busy();
-  slots_.at(index) = slot.cast<Slot*>();
-  rebound_ = true;
+  const Slot* const old = std::exchange(slots_.at(index), slot.cast<Slot*>());
+  rebound_ = rebound_ || old;
+  if (slots_[index] && !rebound_) added_.push_back(slots_[index]);
   std::swap(slot_objects_[index], slot);
 }
 
@@ -41,16 +42,19 @@ void Plan::move_weights(std::size_t index, py::array weights) {
 }
 
 void Plan::check_disjoint() {
-  if (!rebound_) return;
-  written_.clear();
-  for (const Slot* slot : slots_) {
+  if (!rebound_ && added_.empty()) return;
+  if (rebound_) written_.clear(), added_.assign(slots_.begin(), slots_.end());
+  rebound_ = true;  // Until they have passed.
+  const std::size_t sorted = written_.size();
+  for (const Slot* slot : std::exchange(added_, {})) {
     if (!slot) continue;
     for (const Extent& extent : slot->extents()) {
       if (extent.begin != extent.end) written_.push_back({extent, slot});
     }
   }
-  std::stable_sort(written_.begin(), written_.end(),
-                   [](Written a, Written b) { return a.extent.begin < b.extent.begin; });
+  const auto precedes = [](Written a, Written b) { return a.extent.begin < b.extent.begin; };
+  std::stable_sort(written_.begin() + sorted, written_.end(), precedes);
+  std::inplace_merge(written_.begin(), written_.begin() + sorted, written_.end(), precedes);
   const auto overlap = [](Written a, Written b) { return a.extent.overlaps(b.extent); };
   const auto clash = std::adjacent_find(written_.begin(), written_.end(), overlap);
   if (clash != written_.end()) {
@@ -100,14 +104,14 @@ bool Plan::is_written(Extent extent) const {
 void Plan::take_gradient(std::size_t index, py::object& gradient) {
   Slot& slot = *slots_[index];
   if (slot.take_dense(gradient, false) && !is_written(slot.dense_gradient())) return;
-  gradient = convert_(index, gradient);
+  gradient = call_python(convert_, index, gradient);
   if (py::isinstance<py::tuple>(gradient)) {
     const auto [indices, rows, axes] =
         gradient.cast<std::tuple<py::array, py::array, std::size_t>>();
     return slot.take_rows(indices, rows, axes);
   }
   if (slot.take_dense(gradient, true) && !is_written(slot.dense_gradient())) return;
-  gradient = gradient.attr("copy")("K");
+  gradient = call_python(gradient.attr("copy"), "K");
   if (!slot.take_dense(gradient, true)) {
     throw py::value_error("a gradient was not converted to its parameter's layout");
   }
@@ -146,6 +150,7 @@ void Plan::add(std::size_t index, py::object gradient) {
     if (idle) return;
     throw std::runtime_error(slot.name() + " has a new gradient, but has taken this step already");
   }
+  if (idle && !job.average && slot.backlog_.is_empty()) return;  // Nothing will touch it.
   slot.read_mirrors();
   idle ? slot.take_nothing() : take_gradient(index, gradient);
   gradients_.push_back(std::move(gradient));
@@ -179,9 +184,10 @@ Pass Plan::pass_over(const std::vector<Job*>& jobs) {
 
 Norm Plan::whole_norm(SumOfSquares sums) const {
   if (reduce_.is_none()) return square_root(sums);
-  const py::gil_scoped_acquire acquire;
+  const HoldGil hold;
   using Three = std::array<double, 3>;
-  const auto [tiny, plain, huge] = reduce_(Three{sums.tiny, sums.plain, sums.huge}).cast<Three>();
+  const auto [tiny, plain, huge] =
+      call_python(reduce_, Three{sums.tiny, sums.plain, sums.huge}).cast<Three>();
   return square_root({tiny, plain, huge});
 }
 
@@ -194,13 +200,34 @@ void Plan::raise_nonfinite(const std::string& names) const {
   throw py::error_already_set();
 }
 
+// Narrow state has the range of float32, which the gradients of a float64 array may leave.
+void Plan::check_range(Slot& slot, const Pass& pass) {
+  const auto [least, most] = slot.gradient_range_;
+  if (most == INFINITY || !slot.job.gradient.data) return;
+  Job copy = slot.job;
+  const std::vector<Job*> alone{&copy};
+  step_kernels().measure(pass_over(alone));
+  double size = 0;  // The norm of the largest chunk, which is near enough to the largest entry.
+  for (std::size_t chunk = 0; chunk * kChunk < copy.count; ++chunk) {
+    const Norm norm = square_root(tallies_[chunk].gradient);
+    if (std::isfinite(norm.scaled)) size = std::max(size, value_of(norm));
+  }
+  size *= std::min(1.0, clip_norm_ / value_of(pass.gradient_norm));
+  size = std::min(size, copy.group->clip_value);
+  if (size <= most && (size >= least || size == 0)) return;
+  throw py::value_error("the gradient of " + slot.name() + " is too " +
+                        (size > most ? "large" : "small") +
+                        " for its state_dtype, which has the range of float32; nothing was "
+                        "changed. Rescale the loss, or use state_dtype=None");
+}
+
 // It changes no weight and no state, so a transform may raise.
 void Plan::transform_directions(const Pass& pass) {
   {
     const ReleaseGil release(values_);
     step_kernels().find_directions(pass);
   }
-  for (const Slot* slot : transforming_) slot->transform_();
+  for (const Slot* slot : transforming_) call_python(slot->transform_);
   for (const Slot* slot : taken_) slot->check_unchanged();
 }
 
@@ -210,7 +237,7 @@ std::exception_ptr Plan::run_user_projections() {
   for (Slot* slot : projecting_) {
     if (!slot->user_projection()) continue;
     try {
-      if (!error) slot->user_projection()();
+      if (!error) call_python(slot->user_projection());
     } catch (const py::error_already_set&) {
       error = std::current_exception();
     }
@@ -244,6 +271,7 @@ Plan::Outcome Plan::run() {
 
   Tally sums{};
   if (!outcome.dropped) {
+    for (Slot* slot : taken_) check_range(*slot, pass);
     if (!transforming_.empty()) transform_directions(pass);
     {
       const ReleaseGil release(values_);
@@ -337,6 +365,7 @@ void bind_plan(py::module_& module) {
                     py::object, py::object, py::object>())
       .def("bind_transform", &Slot::bind_transform)
       .def("bind_master", &Slot::bind_master)
+      .def("limit_gradient", &Slot::limit_gradient)
       .def("expect_axes", &Slot::expect_axes)
       .def("mirror_clock", &Slot::mirror_clock);
 

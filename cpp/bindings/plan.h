@@ -72,6 +72,7 @@ class Plan {
   Pass pass_over(const std::vector<Job*>& jobs);
   Norm whole_norm(SumOfSquares sums) const;
   [[noreturn]] void raise_nonfinite(const std::string& names) const;
+  void check_range(Slot& slot, const Pass& pass);
   void transform_directions(const Pass& pass);
   std::exception_ptr run_user_projections();
 
@@ -84,7 +85,8 @@ class Plan {
   double clip_norm_;
   bool track_;
   py::object reduce_;
-  std::vector<Written> written_;  // Sorted and disjoint, unless `rebound_`.
+  std::vector<Written> written_;    // Sorted and disjoint, unless `rebound_`.
+  std::vector<const Slot*> added_;  // Bound since then, where none was.
   bool rebound_ = false;
   bool busy_ = false;
 

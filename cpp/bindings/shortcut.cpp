@@ -19,7 +19,7 @@ class Shortcut {
   // False if it did nothing, and the caller has to take the step.
   bool step(py::handle gradients) {
     if (!open) return false;
-    call(acquire_);
+    call_python(acquire_);
     bool stepped = false;
     try {
       if (const py::object listed = open ? list(gradients) : py::object()) {
@@ -27,10 +27,10 @@ class Shortcut {
         stepped = true;
       }
     } catch (...) {
-      call(release_);
+      call_python(release_);
       throw;
     }
-    call(release_);
+    call_python(release_);
     return stepped;
   }
 
@@ -39,12 +39,6 @@ class Shortcut {
   bool open = false;  // Set under the lock.
 
  private:
-  static void call(py::handle function) {
-    if (!py::reinterpret_steal<py::object>(PyObject_CallNoArgs(function.ptr()))) {
-      throw py::error_already_set();
-    }
-  }
-
   // Null unless they have the structure of the parameters, in containers of the built-in types.
   py::object list(py::handle gradients) const {
     PyObject *const given = gradients.ptr(), *const params = params_.ptr();

@@ -26,6 +26,9 @@ class Slot {
   // For 16-bit weights: the low bits of bfloat16 ones, or float16 ones in float32.
   void bind_master(const py::array& master);
 
+  // A step is then refused unless the gradient's size is zero or lies between these.
+  void limit_gradient(double least, double most) { gradient_range_ = {least, most}; }
+
   // Gradients that are tensors have their axes in another order: see TensorLayout.
   void expect_axes(const std::vector<int>& axes);
 
@@ -93,6 +96,7 @@ class Slot {
   bool has_rows_ = false;
   bool has_met_unreadable_ = false;  // In the last gradient that was not an array.
   Backlog backlog_;
+  std::pair<double, double> gradient_range_{0, INFINITY};
 };
 
 }  // namespace downslope

@@ -42,6 +42,16 @@ std::pair<std::uintptr_t, std::uint64_t> locate_by_methods(py::handle tensor) {
 Watch::Sighting::Sighting(py::handle seen) : object(py::reinterpret_borrow<py::object>(seen)) {
   is_sharded = seen && py::hasattr(seen, local_tensor_name());
   std::tie(address, layout) = locate();
+  if (address) hint = *reinterpret_cast<void* const*>(seen.ptr() + 1);
+}
+
+// A tensor's object begins with a pointer to what describes it. Were that to change, this would
+// only fetch a line in vain.
+void Watch::Sighting::prefetch() const {
+  if (!hint) return;
+  __builtin_prefetch(object.ptr(), 1);
+  for (int byte = 0; byte < 192; byte += 64)
+    __builtin_prefetch(static_cast<const char*>(hint) + byte, 1);
 }
 
 std::pair<std::uintptr_t, std::uint64_t> Watch::Sighting::locate() const {
@@ -106,7 +116,13 @@ bool Watch::has_same_state(const Record& record) const {
   return true;
 }
 
-py::object Watch::changes(const py::dict& state) {
+py::object Watch::changes(const py::dict& state, const py::object& gradients) {
+  constexpr std::size_t kIdleTurns = 32;  // Each idle parameter is looked at once in so many calls.
+  const bool sees_all = gradients.is_none();
+  if (!sees_all && (!PyList_Check(gradients.ptr()) || py::len(gradients) != records_.size())) {
+    throw py::value_error("wrong number of gradients");
+  }
+  ++turn_;
   // The keys are matched by address, since hashing a tensor calls into Python.
   std::vector<py::object> alive;
   alive.reserve(state.size());
@@ -119,7 +135,13 @@ py::object Watch::changes(const py::dict& state) {
   }
   std::vector<std::size_t> moved, changed;
   for (std::size_t i = 0; i < records_.size(); ++i) {
+    const bool is_idle = !sees_all && PyList_GET_ITEM(gradients.ptr(), i) == Py_None;
+    if (is_idle && (i + turn_) % kIdleTurns != 0) continue;
     const Record& record = records_[i];
+    if (i + 2 < records_.size() && !is_idle) {
+      __builtin_prefetch(records_[i + 2].entries.data());
+      for (const Sighting& entry : records_[i + 1].entries) entry.prefetch();
+    }
     if (!has_same_state(record)) {
       changed.push_back(i);
     } else if (!record.bound) {
@@ -145,7 +167,8 @@ py::tuple Watch::gradients() const {
   py::list gradients(records_.size()), stepping;
   for (std::size_t i = 0; i < records_.size(); ++i) {
     const Record& record = records_[i];
-    py::object gradient = record.bound ? gradient_of(record.param.object) : py::none();
+    if (i + 4 < records_.size()) records_[i + 4].param.prefetch();
+    py::object gradient = gradient_of(record.param.object);
     if (!gradient.is_none()) stepping.append(record.param.object);
     PyList_SET_ITEM(gradients.ptr(), i, gradient.release().ptr());
   }

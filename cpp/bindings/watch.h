@@ -22,12 +22,16 @@ class Watch {
 
   // None if all is as recorded. Otherwise two lists of indices: the parameters that have only moved
   // to other memory, and those that have changed in any other way.
-  py::object changes(const py::dict& state);
+  //
+  // If `gradients` is a list, it looks at the parameters that have one, and at a few of the others
+  // in turn. So a step costs what its own parameters do, and memory that idle ones have let go of
+  // is still freed soon.
+  py::object changes(const py::dict& state, const py::object& gradients);
 
   // Whether one parameter is bound, and it and its state, a dict or None, are as recorded.
   bool is_unchanged(std::size_t index, py::handle entries);
 
-  // The gradient of each bound parameter, or None; and the parameters that have one.
+  // The gradient of each parameter, or None; and the parameters that have one.
   py::tuple gradients() const;
 
   Handles held() const;
@@ -39,10 +43,12 @@ class Watch {
     bool is_sharded = false;  // A DTensor, whose memory is its local tensor's.
     std::uintptr_t address = 0;
     std::uint64_t layout = 0;
+    const void* hint = nullptr;  // See `prefetch`.
 
     Sighting() = default;
     explicit Sighting(py::handle seen);
     std::pair<std::uintptr_t, std::uint64_t> locate() const;
+    void prefetch() const;
     bool is_unmoved() const { return locate() == std::pair(address, layout); }
   };
 
@@ -59,6 +65,7 @@ class Watch {
   std::vector<Record> records_;
   std::unordered_map<PyObject*, std::size_t> index_of_;
   py::tuple names_;
+  std::size_t turn_ = 0;
 };
 
 }  // namespace downslope

@@ -55,14 +55,17 @@ void catch_up_rows(const Job& job, const CatchUp& rows, size_t first, size_t las
   alignas(64) T spare[kBlock], metric[kBlock];
   for (size_t k = first; k < last; ++k) {
     const size_t row = rows.listed ? size_t(rows.listed[k]) : k;
-    if (rows.listed) weights.prefetch(rows.listed[min(k + kPrefetchRows, last - 1)] * rows.width);
+    if (rows.listed) {
+      weights.prefetch_block(rows.listed[min(k + kPrefetchRows, last - 1)] * rows.width);
+    }
     const std::uint32_t stamp = rows.stamps[row];
     if (stamp == rows.now) continue;
     rows.stamps[row] = rows.now;
     const MissedSteps missed = rows.since[stamp];
     for (size_t at = row * rows.width, end = at + rows.width; at < end; at += kBlock) {
       const size_t n = min(kBlock, end - at);
-      T* const w = weights.load(at, n, spare);
+      const Stretch stretch{at, at, n, at};
+      T* const w = weights.load(stretch, spare);
       if (missed.threshold != 0) metric_at(at, n, metric);
       if (job.average && job.average_is_double) {
         catch_up_means(rows, stamp, w, metric, n, static_cast<double*>(job.average) + at);
@@ -76,7 +79,7 @@ void catch_up_rows(const Job& job, const CatchUp& rows, size_t first, size_t las
       } else {
         each(n, [&](size_t i) DOWNSLOPE_LAMBDA { w[i] = T(missed.keep * w[i]); });
       }
-      weights.store(at, n, w, rounding.at(~at));  // Other noise than the sweep's.
+      weights.store(stretch, w, rounding.of_weights(job.weights, at, n, w[0]));
     }
   }
 }
@@ -102,7 +105,8 @@ auto metric_of(const Job& job, const Rule& rule) {
     };
   } else {
     return [&](size_t at, size_t n, T* out) {
-      const T* const state = Stream<T>{job.state[0]}.load(at, n, out);
+      const T* const state =
+          Stream<T>{job.state[0]}.load(stretch_at(job.code_width, at, at + n), out);
       each(n, [&](size_t i) DOWNSLOPE_LAMBDA {
         T r = state[i];
         out[i] = 1 / rule(T(0), r, r, r).denominator;

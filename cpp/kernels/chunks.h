@@ -11,13 +11,13 @@ namespace downslope::DOWNSLOPE_ISA {
 struct Share {
   size_t first, last;
   Tally* tallies;  // Indexed by the job's own chunk numbers.
-  bool streams;    // The pass is large enough for prefetching to pay.
+  bool in_cache;   // See kMostCachedValues.
 };
 
 constexpr size_t kJobOverhead = 128;  // What starting on an array costs, in values.
 
-// Prefetching pays beyond this many values a worker, where the data leave the second cache.
-constexpr size_t kStreamingValues = 1 << 16;
+// A pass over no more than this fits in the last cache of most CPUs, with its state.
+constexpr size_t kMostCachedValues = 3 << 19;
 
 DOWNSLOPE_INLINE Tally operator+(Tally a, Tally b) {
   return {a.gradient + b.gradient, a.step + b.step};
@@ -29,31 +29,35 @@ inline Tally total_of(const Tally* tallies, size_t count) {
   return total;
 }
 
-// Calls body(job, share) on stretches of the whole range, which are the same in every step.
-// Returns the sum of the tallies, if the body was to fill them.
+// Calls body(job, share) on parts of the whole range, which are the same in every step. Each task
+// has its own copy of the body. Returns the sum of the tallies, if the body was to fill them.
 template <class Body>
 Tally each_share(const Pass& pass, bool tallied, Body body) {
   size_t cost = 0, chunks = 0;
   for (size_t j = 0; j < pass.job_count; ++j) {
-    cost += pass.jobs[j]->count + kJobOverhead;
-    chunks += divide_up(pass.jobs[j]->count, kChunk);
+    Job& job = *pass.jobs[j];
+    job.start = cost, job.first_chunk = chunks;
+    cost += job.count + kJobOverhead, chunks += divide_up(job.count, kChunk);
   }
   const int workers = workers_for(cost), tasks = tasks_for(cost, workers);
-  const bool streams = cost / workers > kStreamingValues;
   in_parallel(tasks, workers, cost, [&](int task) {
     const size_t begin = share_start(cost, task, tasks), end = share_start(cost, task + 1, tasks);
-    Tally* tallies = pass.tallies;
-    for (size_t j = 0, start = 0; j < pass.job_count && start < end; ++j) {
+    size_t first = 0;  // The last job that starts by `begin`.
+    for (size_t after = pass.job_count; after - first > 1;) {
+      const size_t middle = (first + after) / 2;
+      (pass.jobs[middle]->start <= begin ? first : after) = middle;
+    }
+    Body own = body;
+    for (size_t j = first; j < pass.job_count && pass.jobs[j]->start < end; ++j) {
       Job& job = *pass.jobs[j];
-      const size_t job_chunks = divide_up(job.count, kChunk);
+      const size_t start = job.start, job_chunks = divide_up(job.count, kChunk);
       const auto chunk_at = [&](size_t place) {  // The chunk whose start is nearest.
         if (place >= start + job.count) return job_chunks;
         return place <= start ? 0 : (place - start + kChunk / 2) / kChunk;
       };
-      const Share share{chunk_at(begin), chunk_at(end), tallies, streams};
-      if (share.first < share.last) body(job, share);
-      start += job.count + kJobOverhead;
-      tallies += job_chunks;
+      const Share share{chunk_at(begin), chunk_at(end), pass.tallies + job.first_chunk,
+                        cost <= kMostCachedValues};
+      if (share.first < share.last) own(job, share);
     }
   });
   return total_of(pass.tallies, tallied ? chunks : 0);
@@ -62,9 +66,8 @@ Tally each_share(const Pass& pass, bool tallied, Body body) {
 // The same for one job, with body(share).
 template <class Body>
 void each_share_of(const Job& job, Tally* tallies, int workers, Body body) {
-  const bool streams = job.count / workers > kStreamingValues;
   each_range(divide_up(job.count, kChunk), workers, job.count,
-             [&](size_t first, size_t last) { body(Share{first, last, tallies, streams}); });
+             [&](size_t first, size_t last) { body(Share{first, last, tallies, false}); });
 }
 
 constexpr size_t kLargeJob = 1 << 17;  // Values that repay starting the threads for several passes.
@@ -95,26 +98,22 @@ Tally each_job(const Pass& pass, bool tallied, Body body) {
   return total_of(pass.tallies, tallied ? chunks : 0);
 }
 
-constexpr size_t kPrefetchBytes = 1024;
 constexpr size_t kPrefetchRows = 6;
 
-// Calls body(at, from, n, ahead) on each stretch of [begin, end). `at` is its place in the weights
-// and `from` its place in the gradient; `ahead` is a place in the weights worth prefetching. A
-// block of codes is never split: it belongs to the range in which it starts.
+// Calls body(stretch) on each stretch of [begin, end) in the gradient. A block of codes is never
+// split: it belongs to the range in which it starts.
 template <class Body>
 DOWNSLOPE_INLINE void each_stretch_of(const Job& job, size_t begin, size_t end, Body body) {
-  const size_t ragged = job.code_width % kBlock ? job.code_width : 0;
-  if (ragged) {
+  if (const size_t width = job.code_width; width % kBlock != 0) {
     const auto next_start = [=](size_t place) {
-      const size_t column = place % ragged;
-      return place + min(-column % kBlock, ragged - column);
+      const size_t column = place % width;
+      return place + min(-column % kBlock, width - column);
     };
     begin = next_start(begin);
     end = next_start(end);
   }
   while (begin < end) {
-    size_t stop = end, shift = 0, shift_ahead = 2 * kStretch;  // Shifts may wrap.
-    if (ragged) stop = min(end, (begin / ragged + 1) * ragged);
+    size_t stop = end, shift = 0, shift_ahead = kStretch;  // Shifts may wrap.
     if (job.rows) {
       const size_t row = begin / job.width;
       const size_t later = min(row + kPrefetchRows, job.count / job.width - 1);
@@ -122,10 +121,10 @@ DOWNSLOPE_INLINE void each_stretch_of(const Job& job, size_t begin, size_t end, 
       shift = (size_t(job.rows[row]) - row) * job.width;
       shift_ahead = (size_t(job.rows[later]) - row) * job.width;
     }
-    for (size_t from = begin; from < stop; from += kStretch) {
-      body(from + shift, from, min(kStretch, stop - from), from + shift_ahead);
-    }
-    begin = stop;
+    Stretch stretch = stretch_at(job.code_width, begin + shift, stop + shift);
+    stretch.from = begin, stretch.ahead = begin + shift_ahead;
+    body(stretch);
+    begin += stretch.n;
   }
 }
 

@@ -1,163 +1,163 @@
 // Adam on narrow state, with its codecs inlined.
 //
-// The general sweep runs one stage after another, so the divider is idle during the codecs, and the
-// integer units during the rule. Here a block's stages overlap. That takes a copy of the loop for
-// each combination, so only Adam, by far the most used rule, has it. The bits are the same.
+// The general sweep decodes a stretch, steps it and encodes it, so the divider is idle during the
+// codecs, and each value is stored and loaded twice more. Here it stays in registers. That takes a
+// copy of the loop for each combination, so only Adam, by far the most used rule, has it. The bits
+// are the same.
 #pragma once
 
 #include "kernels/rules.h"
-#include "kernels/stages.h"
+#include "kernels/sweep.h"
 
 namespace downslope::DOWNSLOPE_ISA {
 
-// Each of these three serves one array for one stretch. `open` gives a block's floats, whose parts
-// are valid from their `load`, and are written back by their `store` or else by `close`.
-class FloatBlocks {
- public:
-  static constexpr Storage kStorage = Storage::native;
+constexpr size_t kHalfBlock = kBlock / 2;
 
-  DOWNSLOPE_INLINE FloatBlocks(const Buffer& buffer, size_t at, std::uint32_t)
-      : values_(static_cast<float*>(buffer.data) + at) {}
-  DOWNSLOPE_INLINE float* open(size_t block, float*) const { return values_ + block * kBlock; }
-  DOWNSLOPE_INLINE void load(size_t, size_t, float*) const {}
-  DOWNSLOPE_INLINE void store(size_t, size_t, const float*) {}
-  DOWNSLOPE_INLINE void close(size_t, const float*) {}
-  DOWNSLOPE_INLINE void finish() {}
+// Each of these three serves one array for one stretch, a part of a block at a time. Offsets are
+// those of a block in the stretch.
+template <Storage Kind>
+struct PlainParts {
+  static constexpr Storage kStorage = Kind;
+  struct Scratch {
+    std::uint32_t noise;
+    DOWNSLOPE_INLINE Scratch(const Buffer&, const Stretch&, std::uint32_t bits)
+        : noise(bits & 0xFFFF) {}
+  };
 
- private:
-  float* values_;
+  DOWNSLOPE_INLINE void open(size_t) {}
+  DOWNSLOPE_INLINE void close(size_t) {}
+  DOWNSLOPE_INLINE void finish(size_t) {}
 };
 
-class Bfloat16Blocks {
- public:
-  static constexpr Storage kStorage = Storage::bfloat16;
+struct FloatParts : PlainParts<Storage::native> {
+  float* values;
 
-  DOWNSLOPE_INLINE Bfloat16Blocks(const Buffer& buffer, size_t at, std::uint32_t noise)
-      : halves_(static_cast<std::uint16_t*>(buffer.data) + at), noise_(noise) {}
-  DOWNSLOPE_INLINE float* open(size_t, float* spare) const { return spare; }
-  DOWNSLOPE_INLINE void load(size_t block, size_t part, float* values) const {
-    const std::uint16_t* const first = halves_ + block * kBlock + start_of(part);
-    widen_bfloat16(first, kRun, values + start_of(part));
-    widen_bfloat16(first + kBlock / 2, kRun, values + start_of(part) + kBlock / 2);
+  DOWNSLOPE_INLINE FloatParts(const Buffer& buffer, const Stretch& stretch, const Scratch&)
+      : values(static_cast<float*>(buffer.data) + stretch.at) {}
+  DOWNSLOPE_INLINE Runs load(size_t offset, size_t part) const {
+    return load_runs(values + offset + start_of(part), kHalfBlock);
   }
-  DOWNSLOPE_INLINE void store(size_t, size_t, const float*) {}
-  DOWNSLOPE_INLINE void close(size_t block, const float* values) {
-    narrow_to_bfloat16(values, block * kBlock, Fixed<kBlock>{}, noise_, halves_ + block * kBlock);
+  DOWNSLOPE_INLINE void store(size_t offset, size_t part, Runs runs) {
+    store_runs(runs, values + offset + start_of(part), kHalfBlock);
   }
-  DOWNSLOPE_INLINE void finish() {}
+};
 
- private:
-  std::uint16_t* halves_;
-  std::uint32_t noise_;
+struct Bfloat16Parts : PlainParts<Storage::bfloat16> {
+  std::uint16_t* values;
+  std::uint32_t noise;
+
+  DOWNSLOPE_INLINE Bfloat16Parts(const Buffer& buffer, const Stretch& stretch,
+                                 const Scratch& scratch)
+      : values(static_cast<std::uint16_t*>(buffer.data) + stretch.at), noise(scratch.noise) {}
+  DOWNSLOPE_INLINE Runs load(size_t offset, size_t part) const {
+    return load_bfloat16(values + offset + start_of(part), kHalfBlock);
+  }
+  DOWNSLOPE_INLINE void store(size_t offset, size_t part, Runs runs) {
+    const size_t place = offset + start_of(part);
+    store_bfloat16(runs, place, noise, values + place, kHalfBlock);
+  }
 };
 
 template <bool Signed>
-class CodeBlocks {
- public:
+struct CodeParts {
   static constexpr Storage kStorage = Signed ? Storage::signed_codes : Storage::unsigned_codes;
+  // Kept apart, so that the rest can live in registers.
+  struct Scratch {
+    std::uint16_t* scales;
+    typename Codes<Signed>::Decoder decoders;
+    typename Codes<Signed>::Encoder encoder;
 
-  DOWNSLOPE_INLINE CodeBlocks(const Buffer& buffer, size_t at, std::uint32_t noise)
-      : codes_(static_cast<std::uint8_t*>(buffer.data) + at),
-        scales_(scale_at(buffer, at)),
-        encoder_(Rounding::stochastic, noise) {}
-  DOWNSLOPE_INLINE float* open(size_t block, float* spare) {
-    decoder_ = {codes_ + block * kBlock, scales_[block]};
-    return spare;
-  }
-  DOWNSLOPE_INLINE void load(size_t, size_t part, float* values) const { decoder_(part, values); }
-  DOWNSLOPE_INLINE void store(size_t block, size_t part, const float* values) {
-    encoder_.take(block, part, values);
-  }
-  DOWNSLOPE_INLINE void close(size_t, const float*) {}
-  DOWNSLOPE_INLINE void finish() { encoder_.finish(kStretch / kBlock, codes_, scales_); }
+    DOWNSLOPE_INLINE Scratch(const Buffer& buffer, const Stretch& stretch, std::uint32_t noise)
+        : scales(static_cast<std::uint16_t*>(buffer.extra) + stretch.blocks.first_scale),
+          decoders(scales, stretch.blocks.count),
+          encoder(Rounding::stochastic, noise) {}
+  };
 
- private:
-  std::uint8_t* codes_;
-  std::uint16_t* scales_;
-  typename Codes<Signed>::Decoder decoder_;
-  typename Codes<Signed>::Encoder encoder_;
+  std::uint8_t* values;
+  Scratch& scratch;
+  typename Codes<Signed>::Decoder::OfBlock decoder{};
+  typename Codes<Signed>::Range range{};
+
+  DOWNSLOPE_INLINE CodeParts(const Buffer& buffer, const Stretch& stretch, Scratch& own)
+      : values(static_cast<std::uint8_t*>(buffer.data) + stretch.at), scratch(own) {
+    prefetch(address_of(own.scales, 64));
+  }
+  DOWNSLOPE_INLINE void open(size_t offset) { decoder = scratch.decoders[offset / kBlock]; }
+  DOWNSLOPE_INLINE Runs load(size_t offset, size_t part) const {
+    return decoder.whole(values + offset, part);
+  }
+  DOWNSLOPE_INLINE void store(size_t offset, size_t part, Runs runs) {
+    scratch.encoder.take(offset / kBlock, part, runs, range);
+  }
+  DOWNSLOPE_INLINE void close(size_t offset) { scratch.encoder.close(offset / kBlock, range); }
+  DOWNSLOPE_INLINE void finish(size_t n) {
+    scratch.encoder.choose_scales(n / kBlock, scratch.scales);
+    for (size_t b = 0; b < n / kBlock; ++b) scratch.encoder.write_whole(b, values + b * kBlock);
+  }
 };
 
-template <class Blocks>
-DOWNSLOPE_INLINE void prefetch_block(const Buffer& buffer, size_t at) {
-  Stream<float>{{buffer.data, Blocks::kStorage}}.prefetch(at);
+template <class Parts>
+DOWNSLOPE_INLINE void prefetch_ahead(const Parts& parts, size_t offset) {
+  Stream<float>{{parts.values, Parts::kStorage}}.prefetch_block(offset + kStretch / 2);
 }
 
-// Sweeps whole stretches from `begin` towards `end`. Returns where it stopped, which under a guard
-// is before one whose gradient is not finite.
+// The noise is that of the weights, and then of each state.
+using LeanSweep = void (*)(const void* rule, const Job&, const Stages<float>&, const Stretch&,
+                           const std::uint32_t* noise);
+
+// For a stretch of whole blocks whose gradient needs no guard.
 template <class Weights, class Mean, class Square>
-[[gnu::noinline]] size_t sweep_lean_as(const Pass& pass, const Job& job,
-                                       const Adam<float, false> rule, size_t begin, size_t end) {
-  const Buffer gradient = job.gradient, weights = job.weights,
-               state[] = {job.state[0], job.state[1]};
-  const float factor = PrepareGradient<float>(pass, *job.group).factor();
-  const Average<float> average(job);
-  const RoundingNoise rounding(job);
-  const float keep = share_kept<float>(job, rule);
-  for (; end - begin >= kStretch; begin += kStretch) {
-    const Weights gradients(gradient, begin, 0);
-    if constexpr (Weights::kStorage == Storage::native) {
-      if (pass.guard && has_nonfinite(gradients.open(0, nullptr), Fixed<kStretch>{})) break;
-    }
-    const std::uint64_t noise = rounding.at(begin);
-    Weights own(weights, begin, std::uint32_t(noise));
-    Mean means(state[0], begin, RoundingNoise::of_state(noise, 0));
-    Square squares(state[1], begin, RoundingNoise::of_state(noise, 1));
-    for (size_t block = 0; block < kStretch / kBlock; ++block) {
-      const size_t at = begin + block * kBlock, ahead = at + kStretch;
-      prefetch_block<Weights>(gradient, ahead);
-      prefetch_block<Weights>(weights, ahead);
-      prefetch_block<Mean>(state[0], ahead);
-      prefetch_block<Square>(state[1], ahead);
-      average.prefetch(ahead);
-      alignas(64) float spare_w[kBlock], spare_g[kBlock], spare_s[kBlock], spare_r[kBlock];
-      float *const w = own.open(block, spare_w), *const g = gradients.open(block, spare_g);
-      float *const s = means.open(block, spare_s), *const r = squares.open(block, spare_r);
-      const auto move = [&](size_t first) DOWNSLOPE_LAMBDA {
-        each(Fixed<kRun>{}, [&](size_t k) DOWNSLOPE_LAMBDA {
-          const size_t i = first + k;
-          w[i] = mul_add(keep, w[i], -rule(factor * g[i], s[i], r[i], r[i]).step);
-        });
-      };
-      each_part([&](size_t part) DOWNSLOPE_LAMBDA {
-        gradients.load(block, part, g);
-        own.load(block, part, w);
-        means.load(block, part, s);
-        squares.load(block, part, r);
-        move(start_of(part));
-        move(start_of(part) + kBlock / 2);
-        means.store(block, part, s);
-        squares.store(block, part, r);
-      });
-      means.close(block, s);
-      squares.close(block, r);
-      average(at, Fixed<kBlock>{}, w);
-      own.close(block, w);
-    }
-    means.finish();
-    squares.finish();
+void sweep_lean(const void* adam, const Job& job, const Stages<float>& stages,
+                const Stretch& stretch, const std::uint32_t* noise) {
+  const auto rule = *static_cast<const Adam<float, false>*>(adam);
+  const PrepareGradient<float> prepare = stages.prepare;
+  const float keep = stages.keep;
+  const typename Weights::Scratch of_weights(job.weights, stretch, noise[0]);
+  typename Mean::Scratch of_means(job.state[0], stretch, noise[1]);
+  typename Square::Scratch of_squares(job.state[1], stretch, noise[2]);
+  const Weights gradients(job.gradient, stretch, of_weights);
+  Weights weights(job.weights, stretch, of_weights);
+  Mean means(job.state[0], stretch, of_means);
+  Square squares(job.state[1], stretch, of_squares);
+  const size_t n = stretch.n;
+  for (size_t offset = 0; offset < n; offset += kBlock) {
+    prefetch_ahead(gradients, offset), prefetch_ahead(weights, offset);
+    prefetch_ahead(means, offset), prefetch_ahead(squares, offset);
+    means.open(offset), squares.open(offset);
+    each_part([&](size_t part) DOWNSLOPE_LAMBDA {
+      const Runs g = prepare(gradients.load(offset, part), Runs(0), kScales);
+      Runs s = means.load(offset, part), r = squares.load(offset, part);
+      const Runs w = mul_add(keep, weights.load(offset, part), -rule(g, s, r, r).step);
+      weights.store(offset, part, w), means.store(offset, part, s), squares.store(offset, part, r);
+    });
+    means.close(offset), squares.close(offset);
   }
-  return begin;
+  means.finish(n), squares.finish(n);
+  if constexpr (Weights::kStorage == Storage::native) {
+    if (stages.average.is_active()) average_stretch(stages.average, stretch, weights.values);
+  }
 }
 
-// For a dense job that needs none of the rare stages. It does nothing for any other storage.
-inline size_t sweep_lean(const Pass& pass, const Job& job, const Adam<float, false>& rule,
-                         size_t begin, size_t end) {
+// The loop for a job of Adam, or null if it has none.
+inline LeanSweep lean_sweep_for(const Pass& pass, const Job& job, const Stages<float>& stages) {
+  const bool tracks = pass.track_step || pass.track_gradient;
+  if (tracks || job.rows || stages.changes_weights() || stages.prepare.active() & ~kScales)
+    return nullptr;
+  LeanSweep found = nullptr;
   const auto attempt = [&]<class Weights, class Mean, class Square>() {
     const bool fits =
         job.weights.storage == Weights::kStorage && job.gradient.storage == Weights::kStorage &&
         job.state[0].storage == Mean::kStorage && job.state[1].storage == Square::kStorage;
-    if (fits) begin = sweep_lean_as<Weights, Mean, Square>(pass, job, rule, begin, end);
+    if (fits) found = sweep_lean<Weights, Mean, Square>;
   };
   const auto with_weights = [&]<class Weights>() {
-    attempt.template operator()<Weights, Bfloat16Blocks, Bfloat16Blocks>();
-    attempt.template operator()<Weights, CodeBlocks<true>, CodeBlocks<false>>();
+    attempt.template operator()<Weights, Bfloat16Parts, Bfloat16Parts>();
+    attempt.template operator()<Weights, CodeParts<true>, CodeParts<false>>();
   };
-  if (job.code_width % kBlock != 0 || !PrepareGradient<float>(pass, *job.group).only_scales())
-    return begin;
-  with_weights.template operator()<FloatBlocks>();
-  if (!pass.guard) with_weights.template operator()<Bfloat16Blocks>();
-  return begin;
+  with_weights.template operator()<FloatParts>();
+  // An average takes in the weights before they are rounded.
+  if (!pass.guard && !stages.average.is_active()) with_weights.template operator()<Bfloat16Parts>();
+  return found;
 }
 
 }  // namespace downslope::DOWNSLOPE_ISA

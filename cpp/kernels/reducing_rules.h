@@ -25,7 +25,8 @@ struct RowwiseAdaGrad : Response {
   DOWNSLOPE_INLINE T accumulate(T r, double mean_square) const { return T(r + mean_square); }
   DOWNSLOPE_INLINE T row_factor(T r, double) const { return 1 / plain.root(r); }
 
-  DOWNSLOPE_INLINE Move<T> operator()(T g, T&, T&, T&, Site<T> site) const {
+  template <class V>
+  DOWNSLOPE_INLINE Move<V> operator()(V g, V&, V&, V&, Site<V> site) const {
     return {plain.rate * (g * site.given), 1 / site.given};
   }
 };
@@ -58,11 +59,15 @@ struct Adafactor : Response {
     return T((1 - share) * r + share * mean_square);
   }
   DOWNSLOPE_INLINE T row_factor(T r, double mean) const { return T(sqrt(max(mean, eps1) / r)); }
-  DOWNSLOPE_INLINE T column_factor(T r) const { return 1 / sqrt(r); }
+  template <class V>
+  DOWNSLOPE_INLINE V column_factor(V r) const {
+    return 1 / sqrt(r);
+  }
 
-  DOWNSLOPE_INLINE Move<T> direction(T g, T& r, T&, Site<T> site) const {
+  template <class V>
+  DOWNSLOPE_INLINE Move<V> direction(V g, V& r, V&, Site<V> site) const {
     if constexpr (!Factored) site.given = column_factor(r = beta2.mean_square(r, g));
-    const T metric = min(site.given, most_metric);
+    const V metric = min(site.given, most_metric);
     return {g * metric, 1 / metric};
   }
 
@@ -72,8 +77,9 @@ struct Adafactor : Response {
     rate = T(gain);
   }
 
-  DOWNSLOPE_INLINE Move<T> operator()(T g, T& r, T& unused, T&, Site<T> site) const {
-    const Move<T> move = direction(g, r, unused, site);
+  template <class V>
+  DOWNSLOPE_INLINE Move<V> operator()(V g, V& r, V& unused, V&, Site<V> site) const {
+    const Move<V> move = direction(g, r, unused, site);
     return {rate * move.step, move.denominator};
   }
 };
@@ -90,9 +96,10 @@ struct Lamb : Response {
   Lamb(const double* settings, double lr, Clock clock)
       : Response{lr}, adam(settings, 1, clock), decay(settings[5]) {}
 
-  DOWNSLOPE_INLINE Move<T> direction(T g, T& s, T& r, Site<T> site) const {
-    T unused;
-    const Move<T> move = adam(g, s, r, unused);
+  template <class V>
+  DOWNSLOPE_INLINE Move<V> direction(V g, V& s, V& r, Site<V> site) const {
+    V unused;
+    const Move<V> move = adam(g, s, r, unused);
     return {mul_add(decay, site.weight, move.step), move.denominator};
   }
 
@@ -102,8 +109,9 @@ struct Lamb : Response {
     gain = trusted * adam.gain;
   }
 
-  DOWNSLOPE_INLINE Move<T> operator()(T g, T& s, T& r, T&, Site<T> site) const {
-    const Move<T> move = direction(g, s, r, site);
+  template <class V>
+  DOWNSLOPE_INLINE Move<V> operator()(V g, V& s, V& r, V&, Site<V> site) const {
+    const Move<V> move = direction(g, s, r, site);
     return {rate * move.step, move.denominator};
   }
 };
@@ -119,12 +127,14 @@ struct Muon : Response {
   Muon(const double* settings, double lr, Clock)
       : Response{0}, rate(lr), mu(settings[0]), look_ahead(settings[1] ? settings[0] : 1) {}
 
-  DOWNSLOPE_INLINE Move<T> direction(T g, T& b, T&, Site<T>) const {
+  template <class V>
+  DOWNSLOPE_INLINE Move<V> direction(V g, V& b, V&, Site<V>) const {
     b = mu.mean(b, g);
     return {look_ahead.mean(b, g)};
   }
 
-  DOWNSLOPE_INLINE Move<T> operator()(T g, T& b, T& unused, T&, Site<T> site) const {
+  template <class V>
+  DOWNSLOPE_INLINE Move<V> operator()(V g, V& b, V& unused, V&, Site<V> site) const {
     direction(g, b, unused, site);
     return {rate * site.given};
   }

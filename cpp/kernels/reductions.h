@@ -11,47 +11,39 @@
 namespace downslope::DOWNSLOPE_ISA {
 
 // Site::given, for a stretch of the gradient.
-template <class T, class Rule>
+template <class T>
 class Given {
  public:
-  explicit Given(const Job& job) : matrices_(job.matrices), direction_(job.direction) {}
+  Given(const Job& job, Factors factors)
+      : matrices_(job.matrices), direction_(job.direction), factors_(factors) {}
 
-  static constexpr bool kHasFactors = Rule::kInfo.factors != Factors::none;
-  static constexpr bool kExists = kHasFactors || Rule::kInfo.trial == Trial::transform;
-
-  template <class Count>
-  DOWNSLOPE_INLINE const T* load(size_t from, Count n, T* spare) const {
-    if constexpr (!kHasFactors) {
-      return kExists ? static_cast<const T*>(direction_) + from : nullptr;
-    } else {
-      const size_t width = matrices_.width, row = from / width, column = from % width;
-      column + n <= width ? multiply(row, column, n, spare) : across_rows(row, column, n, spare);
-      return spare;
-    }
+  // Null for a rule that asks for none.
+  DOWNSLOPE_INLINE const T* load(size_t from, size_t n, T* spare) const {
+    if (factors_ != Factors::none) return multiply(from, n, spare), spare;
+    return direction_ ? static_cast<const T*>(direction_) + from : nullptr;
   }
 
  private:
-  template <class Count>
-  DOWNSLOPE_INLINE void multiply(size_t row, size_t column, Count n, T* out) const {
-    const T of_row = static_cast<const T*>(matrices_.row_factors)[row];
-    if constexpr (Rule::kInfo.factors == Factors::rows) {
-      each(n, [=](size_t i) DOWNSLOPE_LAMBDA { out[i] = of_row; });
-    } else {
-      const size_t matrix = row < matrices_.height ? 0 : row / matrices_.height;
-      const T* of_column = static_cast<const T*>(matrices_.column_factors);
-      of_column += matrix * matrices_.width + column;
-      each(n, [=](size_t i) DOWNSLOPE_LAMBDA { out[i] = of_row * of_column[i]; });
-    }
-  }
-
-  [[gnu::noinline]] void across_rows(size_t row, size_t column, size_t n, T* out) const {
-    for (size_t done = 0, part; done < n; done += part, ++row, column = 0) {
-      multiply(row, column, part = min(n - done, matrices_.width - column), out + done);
+  [[gnu::noinline]] void multiply(size_t from, size_t n, T* out) const {
+    const size_t width = matrices_.width;
+    for (size_t row = from / width, column = from % width; n > 0; ++row, column = 0) {
+      const size_t part = min(n, width - column);
+      const T of_row = static_cast<const T*>(matrices_.row_factors)[row];
+      if (factors_ == Factors::rows) {
+        each(part, [=](size_t i) DOWNSLOPE_LAMBDA { out[i] = of_row; });
+      } else {
+        const size_t matrix = row < matrices_.height ? 0 : row / matrices_.height;
+        const T* of_column = static_cast<const T*>(matrices_.column_factors);
+        of_column += matrix * width + column;
+        each(part, [=](size_t i) DOWNSLOPE_LAMBDA { out[i] = of_row * of_column[i]; });
+      }
+      out += part, n -= part;
     }
   }
 
   Matrices matrices_;
   const void* direction_;
+  Factors factors_;
 };
 
 // The gradient as the rule will see it.
@@ -61,20 +53,30 @@ class PreparedGradient {
   PreparedGradient(const Pass& pass, const Job& job)
       : gradient_{job.gradient}, prepare_(pass, *job.group), guard_(pass.guard) {}
 
-  DOWNSLOPE_INLINE const T* load(size_t from, size_t n, const T* w) {
-    const T* g = gradient_.load(from, n, spare_);
+  // `w` is read only for a weight decay.
+  [[gnu::noinline]] const T* load(const Stretch& stretch, const T* w) {
+    const size_t n = stretch.n;
+    T* const out = spare_.values;
+    const T* g = gradient_.load(stretch.in_gradient(), out);
     if (guard_ && has_nonfinite(g, n)) [[unlikely]] {
-      for (size_t i = 0; i < n; ++i) spare_[i] = is_finite(g[i]) ? g[i] : 0;
-      g = spare_;
+      for (size_t i = 0; i < n; ++i) out[i] = is_finite(g[i]) ? g[i] : 0;
+      g = out;
     }
-    return prepare_(g, w, n, spare_);
+    if (!prepare_.active()) return g;
+    each_pack<T>(n,
+                 [=, prepare = prepare_, other = w ? w : g]<class V>(size_t i, V) DOWNSLOPE_LAMBDA {
+                   store(prepare(DOWNSLOPE_ISA::load<V>(g + i), DOWNSLOPE_ISA::load<V>(other + i),
+                                 prepare.active()),
+                         out + i);
+                 });
+    return out;
   }
 
  private:
   Stream<T> gradient_;
   PrepareGradient<T> prepare_;
   bool guard_;
-  alignas(64) T spare_[kStretch];
+  Spare<T> spare_;
 };
 
 // Takes rows [first, last) of the gradient into their states, and adds their squares to `columns`.
@@ -85,14 +87,16 @@ void accumulate_rows(const Pass& pass, const Job& job, const Rule& rule, size_t 
   const size_t width = job.matrices.width;
   const Stream<T> weights{job.weights};
   PreparedGradient<T> gradient(pass, job);
-  alignas(64) T spare[kStretch];
+  Spare<T> spare;
   for (size_t row = first; row < last; ++row) {
     const size_t place = job.rows ? size_t(job.rows[row]) : row;
     double total = 0;
     for (size_t column = 0; column < width; column += kStretch) {
       const size_t n = min(kStretch, width - column), at = place * width + column;
-      const T* const w = job.group->weight_decay != 0 ? weights.load(at, n, spare) : nullptr;
-      const T* const g = gradient.load(row * width + column, n, w);
+      const Stretch stretch{at, row * width + column, n, at};
+      const T* const w =
+          job.group->weight_decay != 0 ? weights.load(stretch, spare.values) : nullptr;
+      const T* const g = gradient.load(stretch, w);
       total += sum(n, [=](size_t i) DOWNSLOPE_LAMBDA {
         const double square = double(g[i]) * g[i];
         if constexpr (!kRowsAlone) columns[column + i] += square;
@@ -159,28 +163,29 @@ void update_factors(const Pass& pass, const Job& job, const Rule& rule, int work
 template <class T, class Rule>
 void try_share(const Pass& pass, const Job& job, const Rule rule, const Share share) {
   constexpr int kStates = Rule::kInfo.states;
+  constexpr bool kHasFactors = Rule::kInfo.factors != Factors::none;
   constexpr bool kStores = Rule::kInfo.trial == Trial::transform;
   const Stream<T> weights{job.weights}, states[] = {{job.state[0]}, {job.state[1]}};
-  const Given<T, Rule> factors(job);
+  const Given<T> factors(job, Rule::kInfo.factors);
   PreparedGradient<T> gradient(pass, job);
-  alignas(64) T spare_weights[kStretch], spare_state[2][kStretch], spare[kStretch], own[kStretch];
+  Spare<T> spare_weights, spare_state[2], spare, own;
   for (size_t chunk = share.first; chunk < share.last; ++chunk) {
     Tally tally{};
     const size_t end = min(job.count, (chunk + 1) * kChunk);
-    for (size_t at = chunk * kChunk; at < end; at += kStretch) {
-      const size_t n = min(kStretch, end - at);
-      const T* const w = weights.load(at, n, spare_weights);
-      const T* const g = gradient.load(at, n, w);
-      const T* const given = factors.kHasFactors ? factors.load(at, n, spare) : w;
-      const T* const s = kStates > 0 ? states[0].load(at, n, spare_state[0]) : w;
-      const T* const r = kStates > 1 ? states[1].load(at, n, spare_state[1]) : w;
-      T* const out = kStores ? static_cast<T*>(job.direction) + at : own;
+    each_stretch_of(job, chunk * kChunk, end, [&](const Stretch& stretch) DOWNSLOPE_LAMBDA {
+      const size_t at = stretch.at, n = stretch.n;
+      const T* const w = weights.load(stretch, spare_weights.values);
+      const T* const g = gradient.load(stretch, w);
+      const T* const given = kHasFactors ? factors.load(at, n, spare.values) : w;
+      const T* const s = kStates > 0 ? states[0].load(stretch, spare_state[0].values) : w;
+      const T* const r = kStates > 1 ? states[1].load(stretch, spare_state[1].values) : w;
+      T* const out = kStores ? static_cast<T*>(job.direction) + at : own.values;
       each(n, [&](size_t i) DOWNSLOPE_LAMBDA {
         T first = s[i], second = r[i];
-        out[i] = rule.direction(g[i], first, second, {w[i], given[i]}).step;
+        out[i] = rule.direction(g[i], first, second, Site<T>{w[i], given[i]}).step;
       });
-      if (!kStores) tally = tally + Tally{squared_length(w, n), squared_length(own, n)};
-    }
+      if (!kStores) tally = tally + Tally{squares_of(w, n), squares_of(own.values, n)};
+    });
     if (!kStores) share.tallies[chunk] = tally;
   }
 }

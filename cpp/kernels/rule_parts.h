@@ -2,10 +2,11 @@
 //
 // A rule is built for one step from its settings, the learning rate and the array's clock. Called
 // with a gradient, that entry's state and, if it asks for one, a Site, it updates the state and
-// returns a Move. To add one, write it in rules.h and name it in the list there.
+// returns a Move. Its constants have the type T, and the entries V, which is T or a Pack of it.
+// To add one, write it in rules.h and name it in the list there.
 #pragma once
 
-#include "kernels/simd.h"
+#include "kernels/pack.h"
 #include "kernels/step_api.h"
 
 namespace downslope::DOWNSLOPE_ISA {
@@ -46,7 +47,10 @@ struct Root {
   Root(double eps, bool eps_inside, double r_scale = 1)
       : inside(eps_inside ? eps * r_scale : 0), outside(eps_inside ? 0 : eps * sqrt(r_scale)) {}
 
-  DOWNSLOPE_INLINE T operator()(T r) const { return sqrt(r + inside) + outside; }
+  template <class V>
+  DOWNSLOPE_INLINE V operator()(V r) const {
+    return sqrt(r + inside) + outside;
+  }
 };
 
 // r ← decay · r + (1 - decay) · x, for x = g or g².
@@ -56,8 +60,14 @@ struct Decay {
 
   explicit Decay(double decay) : keep(decay), take(1 - decay) {}
 
-  DOWNSLOPE_INLINE T mean(T r, T g) const { return mul_add(keep, r, take * g); }
-  DOWNSLOPE_INLINE T mean_square(T r, T g) const { return mul_add(take * g, g, keep * r); }
+  template <class V>
+  DOWNSLOPE_INLINE V mean(V r, V g) const {
+    return mul_add(keep, r, take * g);
+  }
+  template <class V>
+  DOWNSLOPE_INLINE V mean_square(V r, V g) const {
+    return mul_add(take * g, g, keep * r);
+  }
 };
 
 // 1 - βᵗ, for the step that follows `clock`.
@@ -73,6 +83,12 @@ DOWNSLOPE_INLINE Move<T> move_by(const Rule& rule, T g, T& first, T& second, T& 
   } else {
     return rule(g, first, second, third);
   }
+}
+
+// Calls body(k) for each of so many states, unrolled.
+template <int States, class Body>
+DOWNSLOPE_INLINE void each_state(Body body) {
+  if constexpr (States > 0) each_state<States - 1>(body), body(States - 1);
 }
 
 template <class... Rules>

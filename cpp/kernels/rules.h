@@ -13,7 +13,10 @@ struct Sgd : Response {
 
   Sgd(const double*, double lr, Clock) : Response{lr}, rate(lr) {}
 
-  DOWNSLOPE_INLINE Move<T> operator()(T g, T&, T&, T&) const { return {rate * g}; }
+  template <class V>
+  DOWNSLOPE_INLINE Move<V> operator()(V g, V&, V&, V&) const {
+    return {rate * g};
+  }
 };
 
 // b = μb + (1 - dampening) g, and w -= ηb, or w -= η(g + μb) for Nesterov. With the rate in the
@@ -33,8 +36,9 @@ struct Momentum : Response {
     rate_out = T(out);
   }
 
-  DOWNSLOPE_INLINE Move<T> operator()(T g, T& b, T&, T&) const {
-    const T push = rate_in * g;
+  template <class V>
+  DOWNSLOPE_INLINE Move<V> operator()(V g, V& b, V&, V&) const {
+    const V push = rate_in * g;
     b = mul_add(mu, b, push);
     return {rate_out * (Nesterov ? mul_add(mu, b, push) : b)};
   }
@@ -53,9 +57,10 @@ struct AdaGrad : Response {
         rate(gain),
         root(settings[1], settings[2]) {}
 
-  DOWNSLOPE_INLINE Move<T> operator()(T g, T& r, T&, T&) const {
+  template <class V>
+  DOWNSLOPE_INLINE Move<V> operator()(V g, V& r, V&, V&) const {
     r = mul_add(g, g, r);
-    const T denominator = root(r);
+    const V denominator = root(r);
     return {rate * g / denominator, denominator};
   }
 };
@@ -79,19 +84,20 @@ struct RmsProp : Response {
     gain = lr * carry;
   }
 
-  DOWNSLOPE_INLINE Move<T> operator()(T g, T& r, T& second, T& third) const {
-    T spread = rho.mean_square(r, g);
-    const T old_r = r;
+  template <class V>
+  DOWNSLOPE_INLINE Move<V> operator()(V g, V& r, V& second, V& third) const {
+    V spread = rho.mean_square(r, g);
+    const V old_r = r;
     r = spread;
     if constexpr (Centered) {
       // The new r - m², as a sum of terms that rounding cannot make negative.
-      T& m = second;
+      V& m = second;
       spread = rho.keep * mul_add(rho.take * (g - m), g - m, max(mul_add(-m, m, old_r), T(0)));
       m = rho.mean(m, g);
     }
-    const T denominator = root(spread);
+    const V denominator = root(spread);
     if constexpr (WithMomentum) {
-      T& buffer = Centered ? third : second;
+      V& buffer = Centered ? third : second;
       buffer = mul_add(mu, buffer, g / denominator);
       return {rate * buffer, denominator};
     }
@@ -120,13 +126,14 @@ struct Adam : Response {
         beta2(settings[1]),
         root(settings[2], settings[3], settings[4] ? 1 : correction2) {}
 
-  DOWNSLOPE_INLINE Move<T> operator()(T g, T& s, T& r, T& largest_r) const {
-    const T mean = beta1.mean(s, g);
-    T square = beta2.mean_square(r, g);
+  template <class V>
+  DOWNSLOPE_INLINE Move<V> operator()(V g, V& s, V& r, V& largest_r) const {
+    const V mean = beta1.mean(s, g);
+    V square = beta2.mean_square(r, g);
     s = mean;
     r = square;
     if constexpr (AmsGrad) largest_r = square = max(square, largest_r);
-    const T denominator = root(square);
+    const V denominator = root(square);
     return {rate * mean / denominator, denominator};
   }
 };
@@ -142,9 +149,10 @@ struct Adadelta : Response {
   Adadelta(const double* settings, double lr, Clock)
       : Response{lr}, rate(lr), eps(settings[1]), rho(settings[0]) {}
 
-  DOWNSLOPE_INLINE Move<T> operator()(T g, T& r, T& u, T&) const {
-    const T square = rho.mean_square(r, g), old_u = u;
-    const T metric = sqrt(old_u + eps) / sqrt(square + eps), delta = metric * g;
+  template <class V>
+  DOWNSLOPE_INLINE Move<V> operator()(V g, V& r, V& u, V&) const {
+    const V square = rho.mean_square(r, g), old_u = u;
+    const V metric = sqrt(old_u + eps) / sqrt(square + eps), delta = metric * g;
     r = square;
     u = rho.mean_square(old_u, delta);
     return {rate * delta, 1 / metric};
@@ -165,8 +173,9 @@ struct Adamax : Response {
         eps(settings[2]),
         beta1(settings[0]) {}
 
-  DOWNSLOPE_INLINE Move<T> operator()(T g, T& s, T& u, T&) const {
-    const T mean = beta1.mean(s, g), peak = max(abs(g) + eps, beta2 * u);
+  template <class V>
+  DOWNSLOPE_INLINE Move<V> operator()(V g, V& s, V& u, V&) const {
+    const V mean = beta1.mean(s, g), peak = max(abs(g) + eps, beta2 * u);
     s = mean;
     u = peak;
     return {rate * mean / peak, peak};
@@ -198,11 +207,12 @@ struct NAdam : Response {
     of_mean = T(ahead);
   }
 
-  DOWNSLOPE_INLINE Move<T> operator()(T g, T& s, T& r, T&) const {
-    const T mean = beta1.mean(s, g), square = beta2.mean_square(r, g);
+  template <class V>
+  DOWNSLOPE_INLINE Move<V> operator()(V g, V& s, V& r, V&) const {
+    const V mean = beta1.mean(s, g), square = beta2.mean_square(r, g);
     s = mean;
     r = square;
-    const T denominator = root(square);
+    const V denominator = root(square);
     return {mul_add(of_gradient, g, of_mean * mean) / denominator, denominator};
   }
 };
@@ -229,11 +239,12 @@ struct RAdam : Response {
     rate = T(gain / bias_correction(settings[0], clock));
   }
 
-  DOWNSLOPE_INLINE Move<T> operator()(T g, T& s, T& r, T&) const {
-    const T mean = beta1.mean(s, g), square = beta2.mean_square(r, g);
+  template <class V>
+  DOWNSLOPE_INLINE Move<V> operator()(V g, V& s, V& r, V&) const {
+    const V mean = beta1.mean(s, g), square = beta2.mean_square(r, g);
     s = mean;
     r = square;
-    const T adaptive = root(square), denominator = rectified != 0 ? adaptive : 1;
+    const V adaptive = root(square), denominator = rectified != 0 ? adaptive : V(1);
     return {rate * mean / denominator, denominator};
   }
 };
@@ -266,13 +277,14 @@ struct Rprop : Response {
   Rprop(const double* settings, double, Clock)
       : Response{0}, down(settings[0]), up(settings[1]), least(settings[2]), most(settings[3]) {}
 
-  DOWNSLOPE_INLINE Move<T> operator()(T g, T& previous, T& size, T&) const {
-    const T agreement = g * previous, kept = agreement < 0 ? 0 : g;
-    const T grown = agreement > 0 ? up : 1, factor = agreement < 0 ? down : grown;
-    const T length = clamp(size * factor, least, most);
+  template <class V>
+  DOWNSLOPE_INLINE Move<V> operator()(V g, V& previous, V& size, V&) const {
+    const V agreement = g * previous, kept = select(agreement < 0, T(0), g);
+    const V factor = select(agreement < 0, down, select(agreement > 0, up, T(1)));
+    const V length = clamp(size * factor, least, most);
     previous = kept;
     size = length;
-    return {abs(kept) > 0 ? copysign(length, kept) : 0};
+    return {select(abs(kept) > 0, copysign(length, kept), T(0))};
   }
 };
 
@@ -289,10 +301,11 @@ struct Lion : Response {
         beta1(settings[0]),
         beta2(settings[1]) {}
 
-  DOWNSLOPE_INLINE Move<T> operator()(T g, T& s, T&, T&) const {
-    const T blend = beta1.mean(s, g);
+  template <class V>
+  DOWNSLOPE_INLINE Move<V> operator()(V g, V& s, V&, V&) const {
+    const V blend = beta1.mean(s, g);
     s = beta2.mean(s, g);
-    return {rate * (abs(blend) > 0 ? copysign(T(1), blend) : blend), abs(blend)};
+    return {rate * select(abs(blend) > 0, copysign(T(1), blend), blend), abs(blend)};
   }
 };
 
@@ -319,9 +332,10 @@ struct ScheduleFree : Response {
         beta2(settings[1]),
         root(settings[2], false, correction) {}
 
-  DOWNSLOPE_INLINE Move<T> operator()(T g, T& z, T& r, T&, Site<T> site) const {
-    const T w = site.weight, stored = z, old_z = begun != 0 ? stored : w;
-    const T square = beta2.mean_square(r, g), d = mul_add(decay, w, scale * g / root(square));
+  template <class V>
+  DOWNSLOPE_INLINE Move<V> operator()(V g, V& z, V& r, V&, Site<V> site) const {
+    const V w = site.weight, stored = z, old_z = begun != 0 ? stored : w;
+    const V square = beta2.mean_square(r, g), d = mul_add(decay, w, scale * g / root(square));
     r = square;
     z = mul_add(-rate, d, old_z);
     return {mul_add(share, w - old_z, through_z * d)};

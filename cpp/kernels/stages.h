@@ -1,4 +1,4 @@
-// The stages that run before and after the rule. Each is one loop over a block.
+// The stages that run before and after the rule. V is a scalar or a Pack.
 #pragma once
 
 #include "kernels/reduce.h"
@@ -7,15 +7,54 @@
 namespace downslope::DOWNSLOPE_ISA {
 
 // A finite sum clears all its terms, at one instruction a vector.
-template <class T, class Count>
-DOWNSLOPE_INLINE bool has_nonfinite(const T* x, Count n) {
-  const T total = fold<128 / sizeof(T)>(
-      n, T(-0.0), [=](size_t i) DOWNSLOPE_LAMBDA { return x[i]; },
-      [](T a, T b) DOWNSLOPE_LAMBDA { return a + b; });
-  return !is_finite(total) && !all_finite(x, n);
+template <class T>
+DOWNSLOPE_INLINE bool has_nonfinite(const T* x, size_t n) {
+  using Two = Pack<T, 2>;
+  constexpr size_t kLanes = sizeof(Two) / sizeof(T);
+  Two first = 0, second = 0;
+  size_t i = 0;
+  for (; i + 2 * kLanes <= n; i += 2 * kLanes) {
+    first = first + load<Two>(x + i), second = second + load<Two>(x + i + kLanes);
+  }
+  if (may_be_nonfinite(first + second)) i = 0;
+  return i < n && !all_finite(x + i, n - i);
 }
 
-// `maximize`, both kinds of clipping and coupled weight decay. The gradient itself is not written.
+// As squared_length, in half the instructions for floats.
+template <class T>
+[[gnu::noinline]] SumOfSquares squares_of(const T* x, size_t n) {
+#if defined(__AVX2__)
+  if constexpr (!kIsDouble<T>) {
+    constexpr size_t kSums = 8, kLanes = sizeof(Doubles) / sizeof(double);
+    Doubles sums[kSums] = {};
+    size_t i = 0;
+    for (; i + kSums * kLanes <= n; i += kSums * kLanes) {
+#pragma GCC unroll 8
+      for (size_t k = 0; k < kSums; ++k) {
+        const Doubles wide = native::widened(x + i + k * kLanes);
+        sums[k] = native::mul_add(wide, wide, sums[k]);
+      }
+    }
+    const Doubles all =
+        sums[0] + sums[1] + (sums[2] + sums[3]) + (sums[4] + sums[5] + sums[6] + sums[7]);
+    double total = i < n ? squared_length(x + i, n - i).plain : 0;
+    for (size_t lane = 0; lane < kLanes; ++lane) total += all[lane];
+    return {0, total, 0};
+  }
+#endif
+  return squared_length(x, n);
+}
+
+// The stages, as bits.
+enum Stage : unsigned {
+  kScales = 1,  // `maximize`, and the usual `clip_norm`.
+  kClips = 2,
+  kDecays = 4,    // The weights join the gradient.
+  kAverages = 8,  // In the weights' own type.
+  kRare = 16,     // Any other.
+};
+
+// `maximize`, both kinds of clipping and coupled weight decay.
 template <class T>
 class PrepareGradient {
  public:
@@ -24,107 +63,134 @@ class PrepareGradient {
         limit_(group.clip_value),
         decay_(group.weight_decay) {
     if (group.maximize) scale_.first = -scale_.first;
-    clips_ = scale_.second != 1 || limit_ < kInfinity<T>;
+    const bool clips = scale_.second != 1 || limit_ < kInfinity<T>;
+    active_ = (scale_.first != 1) * kScales + clips * kClips + (decay_ != 0) * kDecays;
   }
 
-  template <class Count>
-  DOWNSLOPE_INLINE const T* operator()(const T* g, const T* w, Count n, T* out) const {
-    if (clips_) {
-      each(n, [&](size_t i) DOWNSLOPE_LAMBDA { out[i] = clamp(scale_(g[i]), -limit_, limit_); });
-      g = out;
-    } else if (scale_.first != 1) {  // The usual clip_norm, in a quarter of the arithmetic.
-      each(n, [&](size_t i) DOWNSLOPE_LAMBDA { out[i] = scale_.first * g[i]; });
-      g = out;
-    }
-    if (decay_ != 0) {
-      each(n, [&](size_t i) DOWNSLOPE_LAMBDA { out[i] = mul_add(decay_, w[i], g[i]); });
-      g = out;
-    }
+  DOWNSLOPE_INLINE unsigned active() const { return active_; }
+
+  // `stages` are the active ones, and perhaps kScales. As a constant, it costs no test.
+  template <class V>
+  DOWNSLOPE_INLINE V operator()(V g, V w, unsigned stages) const {
+    if (stages & kScales) g = g * scale_.first;
+    if (stages & kClips) g = clamp(g * scale_.second, -limit_, limit_);
+    if (stages & kDecays) g = mul_add(decay_, w, g);
     return g;
   }
-
-  bool only_scales() const { return !clips_ && decay_ == 0; }
-  T factor() const { return scale_.first; }
 
  private:
   Shrink<T> scale_;
   T limit_, decay_;
-  bool clips_;
+  unsigned active_;
 };
 
-// The proximal step of `l1`, in the rule's metric.
-template <bool Adaptive, class T, class Count>
-DOWNSLOPE_INLINE void threshold(T* w, const T* denominator, Count n, T amount) {
-  each(n, [=](size_t i) DOWNSLOPE_LAMBDA {
-    w[i] = soft_threshold(w[i], Adaptive ? amount / denominator[i] : amount);
-  });
-}
-
 // Projection onto a box, which is the same in every diagonal metric.
-template <class T, class Count>
-DOWNSLOPE_INLINE void confine(const Bounds& bounds, size_t at, Count n, const T* x, T* out) {
-  if (bounds.lowers) {
-    const T* lowers = static_cast<const T*>(bounds.lowers) + at;
-    const T* uppers = static_cast<const T*>(bounds.uppers) + at;
-    each(n, [=](size_t i) DOWNSLOPE_LAMBDA { out[i] = clamp(x[i], lowers[i], uppers[i]); });
-  } else {
-    const T lower = T(bounds.lower), upper = T(bounds.upper);
-    each(n, [=](size_t i) DOWNSLOPE_LAMBDA { out[i] = clamp(x[i], lower, upper); });
+template <class T>
+class Box {
+ public:
+  explicit Box(const Bounds& bounds)
+      : lowers_(static_cast<const T*>(bounds.lowers)),
+        uppers_(static_cast<const T*>(bounds.uppers)),
+        lower_(bounds.lower),
+        upper_(bounds.upper) {}
+
+  template <class V>
+  DOWNSLOPE_INLINE V operator()(size_t at, V x) const {
+    if (lowers_) return clamp(x, load<V>(lowers_ + at), load<V>(uppers_ + at));
+    return clamp(x, lower_, upper_);
   }
+
+ private:
+  const T *lowers_, *uppers_;
+  T lower_, upper_;
+};
+
+// Calls body(i, V()) on whole packs of [0, n), and then on each value that is left.
+template <class T, class Body>
+DOWNSLOPE_INLINE void each_pack(size_t n, Body body) {
+  constexpr size_t kLanes = sizeof(LinePack<T>) / sizeof(T);
+  size_t i = 0;
+  for (; i + kLanes <= n; i += kLanes) body(i, LinePack<T>());
+  for (; i < n; ++i) body(i, T());
 }
 
-// Keeps the metric for a later projection, which divides by it. Entries whose state has overflowed,
-// or whose gradient was not finite, get a metric that all but pins them.
-template <class T, class Count>
-DOWNSLOPE_INLINE void store_metric(const T* denominator, Count n, T* out) {
+template <class T>
+DOWNSLOPE_INLINE void confine(const Bounds& bounds, size_t at, size_t n, const T* x, T* out) {
+  each_pack<T>(n, [=, box = Box<T>(bounds)]<class V>(size_t i, V)
+                      DOWNSLOPE_LAMBDA { store(box(at + i, load<V>(x + i)), out + i); });
+}
+
+// The metric that a later projection divides by. Entries whose state has overflowed, or whose
+// gradient was not finite, get one that all but pins them.
+template <class T, class V>
+DOWNSLOPE_INLINE V metric_from(V denominator) {
   constexpr T kLeast = T(kIsDouble<T> ? 1e-150 : 1e-30);
-  each(n, [=](size_t i) DOWNSLOPE_LAMBDA {
-    const T metric = 1 / denominator[i];
-    out[i] = metric > kLeast ? min(metric, 1 / kLeast) : kLeast;
-  });
+  const V metric = 1 / denominator;
+  return select(metric > kLeast, min(metric, 1 / kLeast), kLeast);
+}
+
+// Every kind of average is a sequence of these weights.
+template <class T, class V>
+DOWNSLOPE_INLINE V blended(V mean, V w, T weight) {
+  return mul_add(weight, w - mean, mean);
 }
 
 // The mean that a rule keeps of the weights. With a weight of 1, it is a copy.
-template <class T, class Count>
-DOWNSLOPE_INLINE void own_average(T* mean, Count n, const T* w, T weight) {
-  if (weight == 1) return copy(w, n, mean);
-  each(n, [=](size_t i) DOWNSLOPE_LAMBDA { mean[i] = mul_add(weight, w[i] - mean[i], mean[i]); });
+template <class T, class V>
+DOWNSLOPE_INLINE V own_average(V mean, V w, T weight) {
+  return weight == 1 ? w : blended(mean, w, weight);
 }
 
-// mean += weight · (w - mean). Every kind of average is a sequence of these weights.
+// The running average that `average=` asks for.
 template <class T>
 class Average {
  public:
-  explicit Average(const Job& job)
-      : means_(job.group->average_weight == 0 ? nullptr : job.average),
-        is_double_(job.average_is_double),
-        weight_(job.group->average_weight) {}
-
-  template <class Count>
-  DOWNSLOPE_INLINE void operator()(size_t at, Count n, const T* w) const {
-    if (!means_) return;
-    if (kIsDouble<T> || is_double_) return blend(static_cast<double*>(means_) + at, n, w);
-    blend(static_cast<T*>(means_) + at, n, w);
+  explicit Average(const Job& job) : weight_(job.group->average_weight), own_weight_(weight_) {
+    if (weight_ == 0) return;
+    if (job.average_is_double && !kIsDouble<T>) {
+      doubles_ = static_cast<double*>(job.average);
+    } else {
+      means_ = static_cast<T*>(job.average);
+    }
   }
 
-  DOWNSLOPE_INLINE void prefetch(size_t at) const {
-    if (!means_) return;
-    const Buffer buffer{means_, Storage::native};
-    is_double_ ? Stream<double>{buffer}.prefetch(at) : Stream<float>{buffer}.prefetch(at);
+  DOWNSLOPE_INLINE bool is_active() const { return means_ || doubles_; }
+  DOWNSLOPE_INLINE bool is_wider() const { return doubles_; }
+
+  // Takes in the weights at `at`, and prefetches the means at `ahead`.
+  template <class V>
+  DOWNSLOPE_INLINE void operator()(size_t at, V w, size_t ahead) const {
+    if (means_) {
+      in_own_type(at, w, ahead);
+    } else if (!kIsDouble<T> && doubles_) {
+      constexpr size_t kLanes = sizeof(V) / sizeof(T);
+      for (size_t i = 0; i < kLanes; i += 8) prefetch(address_of(doubles_, (ahead + i) * 8));
+      T values[kLanes];
+      store(w, values);
+      each(Fixed<kLanes>{}, [&, means = doubles_ + at](size_t i) DOWNSLOPE_LAMBDA {
+        means[i] = blended(means[i], double(values[i]), weight_);
+      });
+    }
   }
 
-  void add_to(Lookahead& lookahead) const { lookahead.add(means_, is_double_ ? 8 : sizeof(T)); }
+  template <class V>
+  DOWNSLOPE_INLINE void in_own_type(size_t at, V w, size_t ahead) const {
+    prefetch(address_of(means_, ahead * sizeof(T)));
+    store(blended(load<V>(means_ + at), w, own_weight_), means_ + at);
+  }
 
  private:
-  template <class Mean, class Count>
-  DOWNSLOPE_INLINE void blend(Mean* mean, Count n, const T* w) const {
-    const Mean weight = Mean(weight_);
-    each(n, [=](size_t i) DOWNSLOPE_LAMBDA { mean[i] = mul_add(weight, w[i] - mean[i], mean[i]); });
-  }
-
-  void* means_;
-  bool is_double_;
+  T* means_ = nullptr;
+  double* doubles_ = nullptr;  // In place of those, where the weights are floats.
   double weight_;
+  T own_weight_;
 };
+
+template <class T>
+[[gnu::noinline]] void average_stretch(const Average<T> average, const Stretch& stretch,
+                                       const T* w) {
+  each_pack<T>(stretch.n, [&, at = stretch.at, ahead = stretch.ahead]<class V>(size_t i, V)
+                              DOWNSLOPE_LAMBDA { average(at + i, load<V>(w + i), ahead + i); });
+}
 
 }  // namespace downslope::DOWNSLOPE_ISA

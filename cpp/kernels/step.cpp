@@ -8,239 +8,165 @@
 namespace downslope::DOWNSLOPE_ISA {
 namespace {
 
-// A copy of a part of one stream.
-template <class T, size_t Length>
-struct Snapshot {
-  alignas(64) T values[Length];
-
-  [[gnu::noinline]] void take(const T* x, size_t n) { copy(x, n, values); }
-
-  [[gnu::noinline]] void restore_where_nonfinite(const T* gradient, T* x, size_t n) const {
-    for (size_t i = 0; i < n; ++i) x[i] = is_finite(gradient[i]) ? x[i] : values[i];
-  }
-};
+// Further than this, lines that were prefetched would leave the first cache before their turn.
+constexpr size_t kPrefetchBytes = 1024;
 
 void flag_nonfinite(Job& job) { __atomic_store_n(&job.nonfinite, true, __ATOMIC_RELAXED); }
 
-// Whether a job needs none of the stages that most steps do without.
-bool has_usual_stages(const Pass& pass, const Job& job) {
-  return !job.rows && !job.proposal && !job.bounds.active && job.group->l1 == 0 && !pass.track_step;
-}
-
-bool is_plain(const Pass& pass, const Job& job) {
-  bool native = job.gradient.storage == Storage::native && job.weights.storage == Storage::native;
-  for (const Buffer& state : job.state) native = native && state.storage == Storage::native;
-  return native && has_usual_stages(pass, job);
-}
-
-// The rule's own stage: some weights and their state take their move.
-template <bool KeepsDenominator, class T, class Rule, class Count>
-DOWNSLOPE_INLINE void move_block(const Rule& rule, const Given<T, Rule>& source, size_t from,
-                                 Count n, T keep, const T* g, T* w, T* const* state,
-                                 T* denominator) {
-  alignas(64) T spare[kBlock];
-  const T* const given = source.load(from, n, spare);
-  T *const first = state[0], *const second = state[1], *const third = state[2];
-  each(n, [&](size_t i) DOWNSLOPE_LAMBDA {
-    const T weight = w[i];
-    const Site<T> site{weight, Given<T, Rule>::kExists ? given[i] : 0};
-    const Move<T> move = move_by(rule, g[i], first[i], second[i], third[i], site);
-    w[i] = mul_add(keep, weight, -move.step);
-    if constexpr (KeepsDenominator) denominator[i] = move.denominator;
-  });
-}
-
-// Any rule, behind a pointer. The stages that most steps do without are then compiled once, and not
-// once for each rule, at the price of a call for each stretch.
-template <class T>
-struct AnyRule : Response {
-  static constexpr RuleInfo kInfo{"any"};
-  RuleInfo info;
-  const void* rule;
-  void (*move)(const void* rule, const Job&, size_t from, size_t n, T keep, const T* g, T* w,
-               T* const* state, T* denominator, Prefetch);
-
-  template <class Rule>
-  explicit AnyRule(const Rule* own)
-      : Response(*own), info(Rule::kInfo), rule(own), move(move_as<Rule>) {}
-
-  template <class Rule>
-  static void move_as(const void* rule, const Job& job, size_t from, size_t n, T keep, const T* g,
-                      T* w, T* const* state, T* denominator, Prefetch prefetch) {
-    const Rule own = *static_cast<const Rule*>(rule);  // A copy, which no store can alias.
-    const Given<T, Rule> given(job);
-    each_block<kBlock>(0, n, [&](size_t at, auto count) DOWNSLOPE_LAMBDA {
-      prefetch(at);
-      T* const part[] = {state[0] + at, state[1] + at, state[2] + at};
-      move_block<Rule::kInfo.adaptive>(own, given, from + at, count, keep, g + at, w + at, part,
-                                       denominator + at);
-    });
-  }
-};
-
-// Takes parts of one job through the stages. With a rule other than AnyRule, the compiler knows
-// that is_plain holds, which frees the registers and branches that other stages would take, and
-// the parts are single blocks. Otherwise they are stretches, which repay the choice of each stage.
-template <class T, class Rule>
-class Sweep {
-  static constexpr bool kPlain = !std::is_same_v<Rule, AnyRule<T>>;
-  static constexpr size_t kLength = kPlain ? kBlock : kStretch;
-
+// Any rule, behind a pointer, so that all but the inner loop is compiled once for all rules.
+class AnyRule : public Response {
  public:
-  DOWNSLOPE_INLINE Sweep(const Pass& pass, Job& job, const Rule& rule, bool streams)
-      : job_(job),
-        rule_(rule),
-        gradient_(stream(job.gradient)),
-        weights_(stream(job.weights)),
-        state_{stream(job.state[0]), stream(job.state[1]), stream(job.state[2])},
-        given_(job),
-        prepare_(pass, *job.group),
-        average_(job),
-        rounding_(job),
-        keep_(share_kept<T>(job, rule)),
-        l1_(!kPlain && job.threshold_in_sweep ? T(max(rule.gain, 0.0) * job.group->l1) : 0),
-        proposal_(kPlain ? nullptr : static_cast<T*>(job.proposal)),
-        guard_(pass.guard),
-        track_(!kPlain && pass.track_step),
-        measure_(!kPlain && pass.track_gradient),
-        prefetch_(streams || job.rows) {}
+  const RuleInfo* info = nullptr;
+  bool is_adam = false;
 
-  // For a sweep that is not plain, before it starts. The stages are the rule and each codec's
-  // store.
-  void look_ahead_with(Lookahead& lookahead) {
-    lookahead_ = &lookahead;
-    if (!prefetch_) return;
-    int stages = 1 + has_codec(weights_);
-    if (!job_.rows) gradient_.add_to(lookahead);
-    weights_.add_to(lookahead);
-    for (int k = 0; k < info().states; ++k) {
-      state_[k].add_to(lookahead);
-      stages += has_codec(state_[k]);
+  template <class T, class Rule>
+  void assign(const Rule& rule) {
+    static_assert(sizeof rule <= sizeof bytes_ && std::is_trivially_copyable_v<Rule>);
+    __builtin_memcpy(bytes_, &rule, sizeof rule);
+    Response::operator=(rule);
+    info = &Rule::kInfo;
+    is_adam = std::is_same_v<Rule, Adam<float, false>>;
+    if constexpr (kIsDouble<T>) {
+      sweep_doubles_ = sweep_entries<T, Rule>;
+    } else {
+      sweep_floats_ = sweep_entries<T, Rule>;
     }
-    average_.add_to(lookahead);
-    lookahead.divide_among(stages);
   }
 
-  template <class Count>
-  DOWNSLOPE_INLINE void operator()(size_t at, size_t from, Count n, size_t ahead,
-                                   Tally& tally) const {
-    alignas(64) T spare_gradient[kLength], spare_weights[kLength],
-        spare_state[kMostStates][kLength];
-    alignas(64) T prepared[kLength], denominator[kLength];
-    Snapshot<T, kLength> old_weights, old_state[kMostStates];
+  const void* get() const { return bytes_; }
 
-    if (kPlain && prefetch_) {
-      gradient_.prefetch(ahead);
-      weights_.prefetch(ahead);
-      for (int k = 0; k < info().states; ++k) state_[k].prefetch(ahead);
-      average_.prefetch(ahead);
-    }
-    int stage = 0;
-    const auto next_prefetch = [&](const Stream<T>& stream) DOWNSLOPE_LAMBDA {
-      return has_codec(stream) ? lookahead_->part(++stage, ahead) : Prefetch{};
-    };
-    const T* const raw = gradient_.load(from, n, spare_gradient);
-    T* w = weights_.load(at, n, spare_weights);
-    if (!kPlain && proposal_) {
-      copy(w, n, proposal_ + from);
-      w = proposal_ + from;
-    }
-    T* s[] = {spare_state[0], spare_state[1], spare_state[2]};
-    for (int k = 0; k < info().states; ++k) s[k] = state_[k].load(at, n, spare_state[k]);
-
-    // Bad entries take the step with the rest, and are put back afterwards.
-    const bool bad = __builtin_expect(guard_ && has_nonfinite(raw, n), false);
-    if (bad || track_) old_weights.take(w, n);
-    if (bad) {
-      for (int k = 0; k < info().states; ++k) old_state[k].take(s[k], n);
-    }
-    if (measure_) tally.gradient = tally.gradient + squared_length(raw, n);
-
-    const T* const g = prepare_(raw, w, n, prepared);
-    if constexpr (kPlain) {
-      move_block<false>(rule_, given_, from, n, keep_, g, w, s, denominator);
+  template <class T>
+  bool sweep(const Stages<T>& stages, const Entries<T>& entries) const {
+    if constexpr (kIsDouble<T>) {
+      return sweep_doubles_(bytes_, stages, entries);
     } else {
-      rule_.move(rule_.rule, job_, from, n, keep_, g, w, s, denominator,
-                 lookahead_->part(0, ahead));
-      if (l1_ != 0) {
-        info().adaptive ? threshold<true>(w, denominator, n, l1_)
-                        : threshold<false>(w, denominator, n, l1_);
-      }
-      if (job_.bounds.active) confine(job_.bounds, at, n, w, w);
+      return sweep_floats_(bytes_, stages, entries);
     }
-    if (info().averages && !proposal_) own_average(s[0], n, w, T(rule_.average_weight));
-
-    if (bad) {
-      flag_nonfinite(job_);
-      old_weights.restore_where_nonfinite(raw, w, n);
-      for (int k = 0; k < info().states; ++k) old_state[k].restore_where_nonfinite(raw, s[k], n);
-    }
-    const std::uint64_t noise = rounding_.at(at);
-    for (int k = 0; k < info().states; ++k) {
-      state_[k].store(at, n, s[k], RoundingNoise::of_state(noise, k), next_prefetch(state_[k]));
-    }
-    if (!kPlain && proposal_) {
-      if (info().adaptive) store_metric(denominator, n, static_cast<T*>(job_.metric) + from);
-      return;
-    }
-    if (track_) tally.step = tally.step + squared_distance(w, old_weights.values, n);
-    average_(at, n, w);
-    weights_.store(at, n, w, noise, next_prefetch(weights_));
   }
 
  private:
-  DOWNSLOPE_INLINE const RuleInfo& info() const {
-    if constexpr (kPlain) {
-      return Rule::kInfo;
-    } else {
-      return rule_.info;
-    }
-  }
-
-  DOWNSLOPE_INLINE static bool has_codec(const Stream<T>& stream) {
-    return stream.buffer.storage > Storage::unaligned;
-  }
-
-  DOWNSLOPE_INLINE static Stream<T> stream(Buffer buffer) {
-    return {kPlain ? Buffer{buffer.data} : buffer};
-  }
-
-  Job& job_;
-  Rule rule_;
-  Stream<T> gradient_, weights_, state_[kMostStates];
-  Given<T, Rule> given_;
-  PrepareGradient<T> prepare_;
-  Average<T> average_;
-  RoundingNoise rounding_;
-  T keep_, l1_;
-  T* proposal_;
-  bool guard_, track_, measure_, prefetch_;
-  const Lookahead* lookahead_ = nullptr;
+  alignas(double) char bytes_[256];
+  bool (*sweep_floats_)(const void*, const Stages<float>&, const Entries<float>&);
+  bool (*sweep_doubles_)(const void*, const Stages<double>&, const Entries<double>&);
 };
 
-// Sweeps whole blocks of a plain job, from `begin` towards `end`. Returns where it stopped.
-template <class T, class Rule>
-[[gnu::noinline]] size_t sweep_plain(const Pass& pass, Job& job, const Rule& rule, bool streams,
-                                     size_t begin, size_t end) {
-  const Sweep<T, Rule> sweep(pass, job, rule, streams);
-  Tally unused{};
-  for (; end - begin >= kBlock; begin += kBlock) {
-    sweep(begin, begin, Fixed<kBlock>{}, begin + kPrefetchBytes / sizeof(T), unused);
-  }
-  return begin;
+// Whether a job's arrays can go through the inner loop as they lie in memory.
+bool is_direct(const Pass& pass, const Job& job, const RuleInfo& rule) {
+  bool native = job.gradient.storage == Storage::native && job.weights.storage == Storage::native;
+  for (const Buffer& state : job.state) native = native && state.storage == Storage::native;
+  return native && !job.rows && !job.proposal && rule.factors == Factors::none &&
+         !pass.track_step && !pass.track_gradient;
 }
 
 template <class T>
-[[gnu::noinline]] void sweep_any(const Pass& pass, Job& job, const AnyRule<T>& rule,
-                                 const Share share, size_t begin, size_t end) {
-  Sweep<T, AnyRule<T>> sweep(pass, job, rule, share.streams);
-  Lookahead lookahead;
-  sweep.look_ahead_with(lookahead);
-  for (size_t chunk = begin / kChunk; chunk * kChunk < end; ++chunk) {
+void sweep_directly(Job& job, const AnyRule& rule, const Stages<T>& stages, const Share share) {
+  const auto sweep = [&](size_t at, size_t end) {
+    const auto start = [=](void* array) { return array ? static_cast<T*>(array) + at : nullptr; };
+    Entries<T> e;
+    e.at = at, e.n = end - at, e.ahead = at + kPrefetchBytes / sizeof(T);
+    e.gradient = start(job.gradient.data), e.weights = start(job.weights.data);
+    e.given = start(job.direction), e.metric = nullptr, e.in_cache = share.in_cache;
+    e.gradient_ahead = address_of(e.gradient, kPrefetchBytes);
+    e.weights_ahead = address_of(e.weights, kPrefetchBytes);
+    for (int k = 0; k < kMostStates; ++k) {
+      e.state[k] = start(job.state[k].data);
+      e.state_ahead[k] = address_of(e.state[k], kPrefetchBytes);
+    }
+    if (!rule.sweep(stages, e)) flag_nonfinite(job);
+  };
+  // NumPy aligns to 16 bytes, so wide accesses would straddle cache lines. The head of an array,
+  // up to the first line, is therefore stepped alone, and all shares begin that much later.
+  const size_t head = job.count < kChunk ? 0 : -address_of(job.weights.data) % 64 / sizeof(T);
+  if (share.first == 0 && head > 0) sweep(0, head);
+  sweep(min(job.count, head + share.first * kChunk), min(job.count, head + share.last * kChunk));
+}
+
+// Takes one stretch of a job at a time through its codecs and the inner loop.
+template <class T>
+class StretchSweep {
+ public:
+  StretchSweep(const Pass& pass, Job& job, const AnyRule& rule, const Stages<T>& stages)
+      : pass_(pass), job_(job), rule_(rule), stages_(stages), rounding_(job) {
+    if constexpr (!kIsDouble<T>) lean_ = rule.is_adam ? lean_sweep_for(pass, job, stages) : nullptr;
+  }
+
+  void operator()(const Stretch& stretch, Tally& tally) {
+    if (!try_lean(stretch)) take_apart(stretch, tally);
+  }
+
+ private:
+  bool try_lean(const Stretch& stretch) const {
+    if constexpr (!kIsDouble<T>) {
+      if (!lean_ || stretch.blocks.short_ones || stretch.n % kBlock != 0) return false;
+      const size_t at = stretch.at;
+      std::uint32_t noise[] = {0, rounding_.of_state(at, 0), rounding_.of_state(at, 1)};
+      if (job_.gradient.storage == Storage::bfloat16) {
+        const float g = from_bfloat16(static_cast<std::uint16_t*>(job_.gradient.data)[at]);
+        noise[0] = rounding_.of_weights(job_.weights, at, stretch.n, g);
+      } else if (pass_.guard &&
+                 has_nonfinite(static_cast<T*>(job_.gradient.data) + at, stretch.n)) {
+        return false;
+      }
+      lean_(rule_.get(), job_, stages_, stretch, noise);
+    }
+    return !kIsDouble<T>;
+  }
+
+  void take_apart(const Stretch& stretch, Tally& tally) {
+    const Stream<T> gradient{job_.gradient}, weights{job_.weights};
+    const size_t n = stretch.n;
+    const int states = rule_.info->states;
+    Entries<T> e;
+    e.at = stretch.at, e.n = n, e.ahead = stretch.ahead, e.metric = nullptr;
+    e.in_cache = false;
+    e.gradient = gradient.load(stretch.in_gradient(), gradient_.values);
+    e.gradient_ahead = gradient.ahead_of(stretch.in_gradient(), e.gradient);
+    e.weights = weights.load(stretch, weights_.values);
+    e.weights_ahead = weights.ahead_of(stretch, e.weights);
+    for (int k = 0; k < states; ++k) {
+      const Stream<T> state{job_.state[k]};
+      e.state[k] = state.load(stretch, state_[k].values);
+      e.state_ahead[k] = state.ahead_of(stretch, e.state[k]);
+    }
+    e.given = Given<T>(job_, rule_.info->factors).load(stretch.from, n, given_.values);
+    const bool tracks = pass_.track_step && !job_.proposal;
+    if (job_.proposal) {
+      T* const proposal = static_cast<T*>(job_.proposal) + stretch.from;
+      copy(e.weights, n, proposal);
+      e.weights = proposal;
+      if (job_.metric) e.metric = static_cast<T*>(job_.metric) + stretch.from;
+    } else if (tracks) {
+      copy(e.weights, n, old_weights_.values);
+    }
+
+    if (!rule_.sweep(stages_, e)) flag_nonfinite(job_);
+
+    if (pass_.track_gradient) tally.gradient = tally.gradient + squares_of(e.gradient, n);
+    if (tracks) tally.step = tally.step + squared_distance(e.weights, old_weights_.values, n);
+    for (int k = 0; k < states; ++k) {
+      Stream<T>{job_.state[k]}.store(stretch, e.state[k], rounding_.of_state(e.at, k));
+    }
+    if (job_.proposal) return;
+    weights.store(stretch, e.weights, rounding_.of_weights(job_.weights, e.at, n, e.gradient[0]));
+  }
+
+  const Pass& pass_;
+  Job& job_;
+  const AnyRule& rule_;
+  const Stages<T>& stages_;
+  RoundingNoise rounding_;
+  LeanSweep lean_ = nullptr;
+  Spare<T> gradient_, weights_, state_[kMostStates], given_, old_weights_;
+};
+
+template <class T>
+[[gnu::noinline]] void sweep_in_stretches(const Pass& pass, Job& job, const AnyRule& rule,
+                                          const Stages<T>& stages, const Share share) {
+  StretchSweep<T> sweep(pass, job, rule, stages);
+  for (size_t chunk = share.first; chunk < share.last; ++chunk) {
     Tally tally{};
-    each_stretch_of(job, max(begin, chunk * kChunk), min(end, (chunk + 1) * kChunk),
-                    [&](size_t at, size_t from, size_t n, size_t ahead)
-                        DOWNSLOPE_LAMBDA { sweep(at, from, n, ahead, tally); });
+    each_stretch_of(job, chunk * kChunk, min(job.count, (chunk + 1) * kChunk),
+                    [&](const Stretch& stretch) DOWNSLOPE_LAMBDA { sweep(stretch, tally); });
     if (pass.track_step) share.tallies[chunk] = tally;
   }
 }
@@ -251,25 +177,39 @@ void record(Job& job, const Response& rule) {
   job.threshold = max(rule.gain, 0.0) * job.group->l1;
 }
 
-template <class T, class Rule>
 [[gnu::noinline]] void sweep_share(const Pass& pass, Job& job, const Share share,
-                                   const Rule& rule) {
+                                   const AnyRule& rule) {
   if (share.first == 0) record(job, rule);
-  size_t begin = share.first * kChunk;
-  const size_t end = min(job.count, share.last * kChunk);
-  if (is_plain(pass, job)) {
-    // NumPy aligns to 16 bytes, so wide accesses would straddle cache lines. Step up to the first.
-    const size_t head = -reinterpret_cast<std::uintptr_t>(job.weights.data) % 64 / sizeof(T);
-    if (head > 0 && end - begin >= kChunk) {
-      sweep_any(pass, job, AnyRule<T>(&rule), share, begin, begin + head);
-      begin += head;
-    }
-    begin = sweep_plain<T>(pass, job, rule, share.streams, begin, end);
-  } else if constexpr (std::is_same_v<Rule, Adam<float, false>>) {
-    if (has_usual_stages(pass, job)) begin = sweep_lean(pass, job, rule, begin, end);
-  }
-  if (begin < end) sweep_any(pass, job, AnyRule<T>(&rule), share, begin, end);
+  const auto sweep = [&]<class T>(T) {
+    const Stages<T> stages(pass, job, rule);
+    if (is_direct(pass, job, *rule.info)) return sweep_directly(job, rule, stages, share);
+    sweep_in_stretches(pass, job, rule, stages, share);
+  };
+  job.is_double ? sweep(0.0) : sweep(0.0f);
 }
+
+// Sweeps one share after another. Building a rule takes as long as a few hundred entries do, so it
+// is kept for the next job, which most often has the same settings and the same clock.
+class ShareSweep {
+ public:
+  explicit ShareSweep(const Pass& pass) : pass_(pass) {}
+  ShareSweep(const ShareSweep& other) : pass_(other.pass_) {}
+
+  void operator()(Job& job, const Share share) {
+    if (!last_ || last_->group != job.group || last_->rule != job.rule ||
+        last_->is_double != job.is_double ||
+        __builtin_memcmp(last_->clock, job.clock, sizeof(Clock)) != 0) {
+      with_rule_of(job, [&]<class T>(const auto& rule, T) { rule_.assign<T>(rule); });
+      last_ = &job;
+    }
+    sweep_share(pass_, job, share, rule_);
+  }
+
+ private:
+  const Pass& pass_;
+  const Job* last_ = nullptr;
+  AnyRule rule_;
+};
 
 template <class T>
 void measure_share(Job& job, const Share share) {
@@ -277,7 +217,8 @@ void measure_share(Job& job, const Share share) {
   alignas(64) T spare[kChunk];
   for (size_t chunk = share.first; chunk < share.last; ++chunk) {
     const size_t from = chunk * kChunk, n = min(kChunk, job.count - from);
-    const SumOfSquares squares = squared_length(gradient.load(from, n, spare), n);
+    const T* const g = gradient.load({from, from, n, from + kStretch}, spare);
+    const SumOfSquares squares = squares_of(g, n);
     if (!is_finite(squares.plain + squares.huge)) flag_nonfinite(job);
     share.tallies[chunk] = {squares, {}};
   }
@@ -289,24 +230,25 @@ void settle_share(const Pass& pass, const Job& job, const Share share) {
   const T* const proposal = job.gradient.data ? static_cast<T*>(job.proposal) : nullptr;
   const Average<T> average(job);
   const RoundingNoise rounding(job);
-  alignas(64) T spare[kStretch];
+  Spare<T> spare;
   for (size_t chunk = share.first; chunk < share.last; ++chunk) {
     Tally tally{};
     const size_t begin = chunk * kChunk, end = min(job.count, begin + kChunk);
-    each_stretch_of(job, begin, end,
-                    [&](size_t at, size_t from, size_t n, size_t) DOWNSLOPE_LAMBDA {
-                      T* const w = weights.load(at, n, spare);
-                      if (proposal) {
-                        if (pass.track_step)
-                          tally.step = tally.step + squared_distance(proposal + from, w, n);
-                        copy(proposal + from, n, w);
-                        weights.store(at, n, w, rounding.at(at));
-                        if (const T weight = T(job.own_average_weight); weight != 0) {
-                          own_average(static_cast<T*>(job.state[0].data) + at, n, w, weight);
-                        }
-                      }
-                      average(at, n, w);
-                    });
+    each_stretch_of(job, begin, end, [&](const Stretch& stretch) DOWNSLOPE_LAMBDA {
+      const size_t at = stretch.at, n = stretch.n;
+      T* const w = weights.load(stretch, spare.values);
+      if (proposal) {
+        const T* const proposed = proposal + stretch.from;
+        if (pass.track_step) tally.step = tally.step + squared_distance(proposed, w, n);
+        copy(proposed, n, w);
+        weights.store(stretch, w, rounding.of_weights(job.weights, at, n, w[0]));
+        if (const T weight = T(job.own_average_weight); weight != 0) {
+          T* const mean = static_cast<T*>(job.state[0].data) + at;
+          each(n, [=](size_t i) DOWNSLOPE_LAMBDA { mean[i] = own_average(mean[i], w[i], weight); });
+        }
+      }
+      if (average.is_active()) average_stretch(average, stretch, w);
+    });
     share.tallies[chunk] = tally;
   }
 }
@@ -329,18 +271,14 @@ Tally sweep(const Pass& pass) {
     any_reduces = any_reduces || reduces(AllRules<float>::kInfo[job.rule]);
     if (job.count == 0) with_rule_of(job, [&](const Response& rule, auto) { record(job, rule); });
   }
-  if (!any_reduces) {
-    return each_share(pass, pass.track_step, [&](Job& job, Share share) {
-      with_rule_of(job,
-                   [&]<class T>(const auto& rule, T) { sweep_share<T>(pass, job, share, rule); });
-    });
-  }
+  if (!any_reduces) return each_share(pass, pass.track_step, ShareSweep(pass));
   return each_job(pass, pass.track_step, [&](Job& job, Tally* tallies, int workers) {
+    AnyRule any;
     with_rule_of(job, [&]<class T>(auto rule, T) {
       reduce<T>(pass, job, rule, tallies, workers);
-      each_share_of(job, tallies, workers,
-                    [&](Share share) { sweep_share<T>(pass, job, share, rule); });
+      any.assign<T>(rule);
     });
+    each_share_of(job, tallies, workers, [&](Share share) { sweep_share(pass, job, share, any); });
   });
 }
 
@@ -370,18 +308,28 @@ Tally settle(const Pass& pass) {
   });
 }
 
-void encode(const Buffer& buffer, size_t count, const float* values) {
-  const size_t width = buffer.width ? buffer.width : count;
-  for (size_t row = 0; row < count; row += width) {
-    each_block<kStretch>(row, row + width, [&](size_t at, size_t n) {
-      buffer.width ? encode_codes<Rounding::nearest>(buffer, at, n, values + at, 0)
-                   : Stream<float>{buffer}.store(at, n, values + at, 0);
-    });
+// Calls body(stretch, spare) on each stretch of a whole buffer.
+template <class Body>
+void each_stretch_in(const Buffer& buffer, size_t count, Body body) {
+  Spare<float> spare{};
+  for (size_t at = 0; at < count;) {
+    const Stretch stretch = stretch_at(buffer.width, at, count);
+    body(stretch, spare.values);
+    at += stretch.n;
   }
 }
 
+void encode(const Buffer& buffer, size_t count, const float* values) {
+  each_stretch_in(buffer, count, [&](const Stretch& stretch, float* spare) {
+    copy(values + stretch.at, stretch.n, spare);
+    Stream<float>{buffer}.store(stretch, spare, 0, Rounding::nearest);
+  });
+}
+
 void decode(const Buffer& buffer, size_t count, float* values) {
-  Stream<float>{buffer}.load(0, count, values);
+  each_stretch_in(buffer, count, [&](const Stretch& stretch, float* spare) {
+    copy(Stream<float>{buffer}.load(stretch, spare), stretch.n, values + stretch.at);
+  });
 }
 
 }  // namespace

@@ -13,7 +13,7 @@ constexpr int kMostStates = 3;
 constexpr int kMostSettings = 8;
 constexpr int kMostScalars = 2;
 constexpr std::size_t kChunk = 4096;  // Values in a unit of work. No chunk spans two arrays.
-constexpr std::size_t kBlock = 64;    // Values that share a scale, or pass through a plain sweep.
+constexpr std::size_t kBlock = 64;    // Values that share a scale.
 
 // How values lie in memory. Arithmetic is always in the job's own type. See storage.h.
 enum class Storage {
@@ -116,6 +116,8 @@ struct Job {
   const std::int64_t* rows;
   std::size_t width;
 
+  std::size_t start, first_chunk;  // Scratch: its place in the pass.
+
   // Results.
   bool nonfinite;
   Clock next;
@@ -167,6 +169,11 @@ struct RuleInfo {
   bool averages = false;  // Its first state is a running mean of the weights.
   Factors factors = Factors::none;
   Trial trial = Trial::none;
+
+  // Whether it reads Site::given. Always inlined, since the builds share this header.
+  [[gnu::always_inline]] constexpr bool is_given() const {
+    return factors != Factors::none || trial == Trial::transform;
+  }
 };
 
 struct StepKernels {

@@ -118,7 +118,7 @@ class Trainer {
     if (job_.threshold) block.write(threshold, job_.threshold), block.write(spent, job_.spent);
     block.write(w, job_.model);
     for (size_t i = 0; job_.bounds.active && i < block.n; ++i) {
-      confine(job_.bounds, block.places[i], Fixed<1>{}, w + i, job_.model + block.places[i]);
+      job_.model[block.places[i]] = Box<double>(job_.bounds)(block.places[i], w[i]);
     }
   }
 

@@ -24,7 +24,7 @@ bool share_openmp_of([[maybe_unused]] const char* library) {
   Openmp found;
   if (handle && find(found.parallel, "GOMP_parallel") &&
       find(found.thread_number, "omp_get_thread_num") &&
-      find(found.max_threads, "omp_get_max_threads") &&
+      find(found.max_threads, "_ZN2at15get_num_threadsEv") &&
       find(found.processors, "omp_get_num_procs")) {
     static const Openmp first = found;
     shared_runtime = &first;

@@ -10,6 +10,7 @@ namespace downslope {
 struct Openmp {
   void (*parallel)(void (*body)(void*), void* data, unsigned threads, unsigned flags);
   int (*thread_number)();
+  // PyTorch's at::get_num_threads. OpenMP's own count is wrong in a thread that has not called it.
   int (*max_threads)();
   int (*processors)();
 };

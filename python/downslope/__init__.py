@@ -5,6 +5,7 @@ from types import ModuleType as _ModuleType
 
 from downslope import _legacy, diagnostics, init, line_search, losses, schedules, sets, stop
 from downslope._engine.pickling import publish as _publish
+from downslope._memory import keep_freed_memory
 from downslope._runtime import VERSION as _VERSION
 from downslope._runtime import show_config
 from downslope._threads import get_num_threads, set_num_threads
@@ -83,6 +84,7 @@ __all__ = [
     "diagnostics",
     "get_num_threads",
     "init",
+    "keep_freed_memory",
     "least_squares",
     "line_search",
     "losses",
@@ -98,7 +100,7 @@ __all__ = [
 
 _publish(__name__, (KKT, Equality, History, Inequality, Iterate, Monitor, Result, Status))
 _publish(__name__, (get_num_threads, minimize, scipy_method, set_num_threads, show_config, train))
-_publish(__name__, (LeastSquaresResult, least_squares))
+_publish(__name__, (LeastSquaresResult, keep_freed_memory, least_squares))
 _legacy.install()
 
 

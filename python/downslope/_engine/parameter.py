@@ -3,7 +3,7 @@
 import functools
 import math
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,10 +15,13 @@ from downslope._engine.own_sets import OwnProjection
 from downslope._engine.rule_parts import State
 from downslope._engine.sets import built_in, is_box
 from downslope._engine.settings import Settings
-from downslope._engine.state_files import StateFiles, address_of
+from downslope._engine.state_files import StateFiles
 from downslope._engine.storage import BFLOAT16, HALVES, Encoded
 
 FIRST_SCALAR = 2  # In a clock.
+
+_FLOAT32_RANGE = 2.0**126  # It and its inverse are normal numbers.
+_SLOWEST_ROOT = 100  # A mean of squares takes in as little as 1 / 100² of each, at β₂ = 0.9999.
 
 _DTYPES = *FLOATS, *map(np.dtype, ("float16", "complex64", "complex128"))
 
@@ -153,10 +156,16 @@ class Parameter:
         codes = wanted == state.narrowest == "int8" and self._may_code and has_long_rows
         return "int8" if codes else "bfloat16"
 
-    def state_layouts(self, shape: tuple[int, ...] | None = None) -> dict[str, ArrayLayout]:
+    def state_layouts(self, shape: tuple[int, ...] | None = None) -> Mapping[str, ArrayLayout]:
         """Of every array in `state`, were the weights to have this shape."""
-        settings, shape = self.settings, self.shape if shape is None else shape
-        layouts = {}
+        shape = self.shape if shape is None else shape
+        key = shape, self.shape, self._whole_shape, self.weights.dtype, self._may_code
+        if (known := self.settings.layouts.get(key)) is None:
+            known = self.settings.layouts[key] = self._find_layouts(shape)
+        return known  # type: ignore[no-any-return]
+
+    def _find_layouts(self, shape: tuple[int, ...]) -> Mapping[str, ArrayLayout]:
+        settings, layouts = self.settings, {}
         for state in self.kernel.states:
             name, codes, scales = storage.names_of(state.name)
             if (dtype := self.state_dtype(state)) == "int8":
@@ -174,6 +183,8 @@ class Parameter:
         return layouts
 
     def stored(self, state: State) -> Encoded:
+        if (plain := self.state.get(state.name)) is not None:
+            return Encoded(plain)
         found = Encoded.find(self.state, state.name)
         assert found is not None
         return found
@@ -193,7 +204,7 @@ class Parameter:
         if project is not None and not is_box(project):
             proposal = np.empty(self.shape, self.real, self.order)
             metric = np.empty_like(proposal) if settings.group.adaptive else None
-        if known := built_in(project):
+        if project is not None and (known := built_in(project)):
             try:
                 bound = known._fit(np.empty(self.shape, self.real, self.order))
             except ValueError as error:
@@ -218,11 +229,24 @@ class Parameter:
         )
         if (master := self._master()) is not None:
             slot.bind_master(master)
+        if settings.state_dtype and self.real == FLOATS[1]:
+            slot.limit_gradient(*self._range_of_narrow_state())
         if self.kernel.orthogonalizes:
             direction = np.empty(self.shape, self.real, self.order)
             transform = functools.partial(_transform, orthogonalize, direction, settings)
             slot.bind_transform(direction, transform)
         return slot
+
+    def _range_of_narrow_state(self) -> tuple[float, float]:
+        """The least and the greatest gradient whose moments fit in the exponents of float32."""
+        degree = max((s.degree for s in self.kernel.states if self.state_dtype(s)), default=0)
+        if degree == 0:
+            return 0.0, math.inf
+        most = _FLOAT32_RANGE ** (1 / degree)
+        # Squares that vanish do no harm while ε outweighs their roots.
+        eps = getattr(self.settings.kernel.values, "eps", math.inf)
+        needs_squares = degree == 2 and isinstance(eps, float) and eps < _SLOWEST_ROOT / most
+        return _SLOWEST_ROOT / most if needs_squares else 0.0, most
 
     def averaged(self, steps: int) -> Array | None:
         """The running average after this many steps of the optimizer, if it has begun."""
@@ -257,12 +281,12 @@ def allocate_state(parameters: Sequence[Parameter], files: StateFiles | None) ->
             size = math.prod(layout.shape) * layout.dtype.itemsize
             start = end + -end % line
             if size >= 4 * page:
-                start += (address_of(p.weights) // 8 * 8 + k * page // 4 - start) % page
+                start += (_core.address_of(p.weights) // 8 * 8 + k * page // 4 - start) % page
             placed.append((p, name, layout, start))
             end = start + size
     if not placed:
         return
     block = np.zeros(end + page, np.uint8) if files is None else files.zeros(end + page)
-    origin = -address_of(block) % page
+    origin = -_core.address_of(block) % page
     for p, name, (shape, dtype), start in placed:
         p.state[name] = np.ndarray(shape, dtype, block, origin + start, order=p.order)

@@ -88,6 +88,7 @@ class Settings:
         self.average: Average | None = keywords["average"]
         self.state_dtype: str | None = choice("state_dtype", keywords["state_dtype"], STATE_DTYPES)
         self.master_weights = flag("master_weights", keywords["master_weights"])
+        self.layouts: dict[Any, Any] = {}  # Of the state, which parameters of one kind share.
         if self.project is not None:
             check_set(self.project)
             if not is_box(self.project):

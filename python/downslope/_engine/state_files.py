@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from downslope._core import address_of
 from downslope._engine.checks import Array
 
 _NEW_FILE = os.O_RDWR | os.O_CREAT | os.O_EXCL
@@ -25,10 +26,6 @@ def _reserve(descriptor: int, start: int, size: int) -> None:
     os.lseek(descriptor, start, os.SEEK_SET)
     while size > 0:
         size -= os.write(descriptor, bytes(min(size, _ZEROS_PER_WRITE)))
-
-
-def address_of(array: Array) -> int:
-    return int(array.__array_interface__["data"][0])
 
 
 def _remove(descriptor: int, path: str, owner: int) -> None:

@@ -210,7 +210,7 @@ class SparseAdam(Fused, torch.optim.SparseAdam):
         tensor([1.0000, 1.0010])
     """
 
-    _rule, _marks = SPARSE_ADAM, ("betas",)
+    _rule, _marks, _has_plain_steps = SPARSE_ADAM, ("betas",), False
 
     def __init__(
         self,

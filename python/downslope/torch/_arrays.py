@@ -18,7 +18,7 @@ def check_tensor(name: str, param: torch.Tensor) -> None:
             f"{name} has dtype {param.dtype}, but must be a float of 16, 32 or 64 bits, or a "
             "complex64 or complex128 that is not lazily conjugated"
         )
-    if param.device.type != "cpu":
+    if not param.is_cpu:
         raise ValueError(f"{name} is on {param.device}, but downslope runs on the CPU alone")
     if param.layout != torch.strided:
         raise TypeError(f"{name} has layout {param.layout}, but must be dense")
@@ -31,7 +31,8 @@ def is_lazy(tensor: torch.Tensor) -> bool:
 
 def as_array(tensor: torch.Tensor) -> Array:
     """A view, unless the tensor `is_lazy`."""
-    tensor = tensor.detach()
+    if tensor.requires_grad:
+        tensor = tensor.detach()
     if is_lazy(tensor):
         tensor = torch.zeros(tensor.shape, dtype=tensor.dtype).add_(tensor)
     return (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).numpy()

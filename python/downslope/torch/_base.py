@@ -18,7 +18,7 @@ from downslope._engine.state_files import StateFiles
 from downslope._engine.storage import Encoded
 from downslope.torch import _backward, _namesakes, _saving, _sharding
 from downslope.torch._backward import BackwardHandle
-from downslope.torch._binding import Binding, Fills, Placement
+from downslope.torch._binding import Binding, Fills, Gradients, Placement
 from downslope.torch._groups import AVERAGE_STEP, DEFAULTS, BoundGroup
 from downslope.torch._hooks import wrapped_when_needed
 
@@ -56,6 +56,8 @@ class Fused(torch.optim.Optimizer):
     _rule: ClassVar[Rule]
     _marks: ClassVar[tuple[str, ...]]  # Keys of a group that every state dict of this class has.
     _more_keywords: ClassVar[tuple[str, ...]] = ()  # Settings of the rule that PyTorch's lacks.
+
+    _has_plain_steps: ClassVar[bool] = True  # Without a `_begin` or `_check_gradients` of its own.
 
     def __init__(self, params: Any, own: dict[str, Any], shared: dict[str, Any]) -> None:
         directory, group = shared.pop("state_dir", None), shared.pop("process_group", None)
@@ -104,14 +106,20 @@ class Fused(torch.optim.Optimizer):
                 internals.backward._start_counting()
             if internals.finish is not None:
                 self._finish_begun_step()
-            elif (binding := self._binding_unless_deferred()) is None:
+            elif internals.binding and internals.binding.try_shortcut(
+                self.param_groups, self.state
+            ):
+                pass
+            elif (found := self._binding_unless_deferred()) is None:
                 self._step_as_namesake()
             else:
-                self._check_gradients(binding.params)
-                self._begin(binding)()
+                self._check_gradients(found[1].owners)
+                self._begin(found[0])(found[1])
+                if self._has_plain_steps:
+                    found[0].open_shortcut()
         return loss
 
-    def _begin(self, binding: Binding) -> Callable[[], None]:
+    def _begin(self, binding: Binding) -> Callable[[Gradients], None]:
         """Set this step's rates. Returns the function that steps what is left, and finishes."""
         steps = self._steps() if binding.averages else 0
         binding.begin_step(steps)
@@ -163,7 +171,7 @@ class Fused(torch.optim.Optimizer):
             if internals.finish is None:
                 _backward.check_groups(self.param_groups)
                 _backward.check_framework(internals.backward.accumulate)
-                internals.finish = self._begin(cast(Binding, self._binding_unless_deferred()))
+                internals.finish = self._begin(cast(Any, self._binding_unless_deferred())[0])
             binding = cast(Binding, internals.binding)
             if (index := binding.index_of.get(id(param))) is None:
                 return
@@ -184,7 +192,7 @@ class Fused(torch.optim.Optimizer):
         self._check_gradients(binding.params)
         binding.update(self.state)
         try:
-            finish()
+            finish(binding.gradients())
         finally:
             if not binding.plan.is_begun:
                 internals.finish = None
@@ -194,14 +202,14 @@ class Fused(torch.optim.Optimizer):
                 "earlier rate; set the rate before the backward pass, or after step()"
             )
 
-    def _binding_unless_deferred(self) -> Binding | None:
+    def _binding_unless_deferred(self) -> tuple[Binding, Gradients] | None:
         """None if the step falls to PyTorch's own implementation."""
         internals = self._internals
         if internals.binding is not None or not _namesakes.obstacle(self):
             try:
-                binding = self._current_binding()
-                if not binding.differentiable:
-                    return binding
+                found = self._current_binding()
+                if not found[0].differentiable:
+                    return found
             except (TypeError, ValueError):
                 if not _namesakes.obstacle(self):
                     raise
@@ -210,20 +218,22 @@ class Fused(torch.optim.Optimizer):
         _namesakes.check_can_defer(self, cast(Exception, _namesakes.obstacle(self)))
         return None
 
-    def _current_binding(self) -> Binding:
+    def _current_binding(self) -> tuple[Binding, Gradients]:
         internals = self._internals
         binding, internals.binding = internals.binding, None  # In case what follows fails half-way.
         try:
+            if binding is not None and not binding.is_sound:
+                binding = None
             if binding is None or not binding.follows(self.param_groups):
                 placement = internals.placement
                 binding = Binding(self.param_groups, self._choose_rule, placement, binding)
-            binding.update(self.state)
+            binding.update(self.state, gradients := binding.gradients())
         except BaseException:
             if binding is not None:
                 binding.plan.catch_up_all()
             raise
         internals.binding = binding
-        return binding
+        return binding, gradients
 
     def catch_up(self, param: torch.Tensor | None = None, rows: Any = None) -> None:
         """With `lazy_rows`, give rows the decay, `l1` and averaging of the steps that they missed.
@@ -253,7 +263,7 @@ class Fused(torch.optim.Optimizer):
             self._internals.finish = None
             params = [param for group in self.param_groups for param in group["params"]]
             trained = [index for index, param in enumerate(params) if param.requires_grad]
-            binding, self._internals.binding = self._current_binding(), None
+            binding, self._internals.binding = self._current_binding()[0], None
             binding.bind(trained, self.state, all_=True)
             for tensor in binding.tensors():
                 for entry in tensor.state.entries.values():

@@ -1,5 +1,6 @@
 """An optimizer's tensors, bound to a plan, and bound again singly as the program changes them."""
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping
@@ -14,13 +15,15 @@ from downslope._engine.checks import Array
 from downslope._engine.gradients import row_indices
 from downslope._engine.parameter import allocate_state
 from downslope._engine.settings import whole_step_options
-from downslope._engine.state_files import StateFiles, address_of
+from downslope._engine.state_files import StateFiles
 from downslope.torch import _sharding
 from downslope.torch._groups import AVERAGE_STEP, WHOLE_STEP, BoundGroup, ChooseRule
 from downslope.torch._tensors import BoundTensor
 
 State = dict[Any, Any]
 _WORTH_RELEASING = 1 << 20  # Bytes of a gradient. Releasing memory walks the whole heap.
+# So that backward through a graph that saved the old weights fails, as it must.
+_mark_changed = torch.autograd.graph.increment_version
 Fills = list[Callable[[], None]]
 
 
@@ -30,6 +33,11 @@ class Placement(NamedTuple):
     process_group: Any = None
     zero_group: Any = None
     files: StateFiles | None = None
+
+
+class Gradients(NamedTuple):
+    of_each: list[Any]  # Parameter, or None.
+    owners: list[torch.Tensor]  # The parameters that have one.
 
 
 class Binding:
@@ -64,6 +72,7 @@ class Binding:
         self._slots: list[_core.Slot | None] = [None] * len(self.params)
         self._staged: dict[int, BoundTensor] = {}
         self._eager: set[int] = set()
+        self._has_lazy_rows = any(bound.lazy_rows for bound in self.groups)
         self.averages = [bound.group for bound in self.groups if bound.settings.average]
         self.differentiable = any(group.get("differentiable") for group in param_groups)
         own = {name for bound in self.groups for name in bound.settings.kernel.names}
@@ -72,6 +81,11 @@ class Binding:
         self._watch = _core.Watch(self.params, tuple(self._names))
         self._placement, self._earlier = placement, earlier
         self.plan: _core.Plan = self._make_plan()
+        self.is_sound = True  # False once following a change has failed half-way.
+        kernel_groups = [bound.settings.group for bound in self.groups]
+        self._shortcut = _core.TorchShortcut(
+            self.plan, self._watch, kernel_groups, self._sizes, _mark_changed
+        )
 
     @functools.cached_property
     def index_of(self) -> dict[int, int]:
@@ -104,14 +118,50 @@ class Binding:
                 return False
         return True
 
-    def update(self, state: State) -> None:
-        """Bind what has changed. If this raises, the binding must be dropped."""
+    def open_shortcut(self) -> None:
+        """After a step. The next ones can do without Python, if they need only new rates."""
+        is_settled = all(bound.is_settled for bound in self.groups) and not self._touches_idle()
+        self._shortcut.open([bound.group for bound in self.groups] if is_settled else [])
+
+    def try_shortcut(self, param_groups: list[dict[str, Any]], state: State) -> bool:
+        """Take a whole step, or else return False."""
+
+        def follow(changes: tuple[list[int], list[int]]) -> bool:
+            self.is_sound = False
+            with contextlib.suppress(TypeError, ValueError):  # The long way decides about those.
+                self._follow(changes, state)
+                self.is_sound = True
+            return self.is_sound and not self._touches_idle()
+
+        return self.is_sound and self._shortcut.step(param_groups, state, follow)
+
+    def _touches_idle(self) -> bool:
+        """Whether a step may change parameters that have no gradient."""
+        return bool(self.averages or self._staged or self._eager or self._has_lazy_rows)
+
+    def gradients(self) -> Gradients:
+        return Gradients(*self._watch.gradients())
+
+    def update(self, state: State, gradients: Gradients | None = None) -> None:
+        """Bind what has changed. If this raises, the binding must be dropped.
+
+        Given the `gradients`, it may pass over parameters that their step will not touch.
+        """
         if self.differentiable:
             return
+        self._shortcut.open([])
         if self._earlier is not None:
             self._carry_over(self._earlier, state)
             self._earlier = None
-        if (changes := self._watch.changes(state)) is None:
+        if gradients is not None and not self._touches_idle():
+            try:
+                return self._follow(self._watch.changes(state, gradients.of_each), state)
+            except ValueError:
+                pass  # An array may only seem to overlap an idle one, which has moved away.
+        self._follow(self._watch.changes(state, None), state)
+
+    def _follow(self, changes: tuple[list[int], list[int]] | None, state: State) -> None:
+        if changes is None:
             return
         moved, changed = changes
         self._follow_moves(moved, state)
@@ -120,6 +170,7 @@ class Binding:
                 for bound in self.groups:
                     bound.settings.group.lr = bound.rate  # Some state starts from it.
             self.bind(changed, state)
+        self.plan.check_disjoint()
 
     def _follow_moves(self, moved: list[int], state: State) -> None:
         for index in moved:
@@ -128,7 +179,7 @@ class Binding:
                 self._watch.record(index, state.get(tensor.param), True)
 
     def _carry_over(self, earlier: "Binding", state: State) -> None:
-        stale = set(itertools.chain(*earlier._watch.changes(state) or ()))
+        stale = set(itertools.chain(*earlier._watch.changes(state, None) or ()))
         for index, (tensor, (bound, _)) in enumerate(
             zip(earlier._tensors, self._places, strict=False)
         ):
@@ -141,7 +192,6 @@ class Binding:
         """Bind these parameters afresh: those that have a gradient or state, unless `all_`."""
         run_to_the_end(self.prepare(indices, state, all_=all_))
 
-    @torch.no_grad()
     def prepare(
         self,
         indices: Iterable[int],
@@ -157,19 +207,21 @@ class Binding:
         indices, fresh, files = list(indices), [], self._placement.files
 
         def may_adopt(array: Array) -> bool:
-            if own_memory is not None and address_of(array) not in own_memory:
+            if own_memory is not None and _core.address_of(array) not in own_memory:
                 return False
             return files is None or files.holds(array)
 
         for index in indices:
             param, (bound, k) = self.params[index], self._places[index]
             entries = dict(state.get(param) or {})
-            self.plan.catch_up(index, None)
-            self._set(index, None, None)
+            if self._slots[index] is not None:
+                self.plan.catch_up(index, None)
+                self._set(index, None, None)
             if all_ or param.grad is not None or self._has_state(entries):
                 key = bound.group["param_names"][k] if "param_names" in bound.group else index
                 tensor = BoundTensor(f"parameter {key!r}", param, bound.settings, bound.lazy_rows)
-                tensor.state.adopt(entries, may_adopt)
+                if entries:
+                    tensor.state.adopt(entries, may_adopt)
                 fresh.append((index, tensor, entries))
         allocate_state([tensor.parameter for _, tensor, _ in fresh], files)
         fills = []
@@ -180,8 +232,9 @@ class Binding:
 
         def publish() -> None:  # Nothing of the caller's has changed until here.
             for _, tensor, entries in fresh:
-                for name in (self._arrays & entries.keys()) - tensor.state.entries.keys():
-                    state[tensor.param].pop(name, None)  # It is now held in another format.
+                for name in entries:
+                    if name in self._arrays and name not in tensor.state.entries:
+                        state[tensor.param].pop(name, None)  # It is now held in another format.
                 if tensor.state.entries:
                     state[tensor.param].update(tensor.state.entries)
             for index in indices:
@@ -207,13 +260,13 @@ class Binding:
         return filter(None, self._tensors)
 
     def catch_up(self, param: torch.Tensor | None, rows: Any, state: State) -> None:
-        if not any(bound.lazy_rows for bound in self.groups):
+        if not self._has_lazy_rows:
             return
         if param is None:
             indices = list(range(len(self.params)))
         elif not (indices := [k for k, own in enumerate(self.params) if own is param]):
             raise ValueError("param is not a parameter of this optimizer")
-        self._follow_moves((self._watch.changes(state) or ([], []))[0], state)
+        self._follow_moves((self._watch.changes(state, None) or ([], []))[0], state)
         for index in indices:
             if (tensor := self._tensors[index]) is not None:
                 listed = None if rows is None else row_indices(tensor.parameter, rows).ravel()
@@ -242,17 +295,17 @@ class Binding:
                 param.grad = None
                 _write_back(staged, [param])
 
-    def step(self, steps: int) -> None:
+    def step(self, steps: int, gradients: Gradients) -> None:
         """Step the parameters that have a gradient, and finish."""
-        plan, (gradients, stepping) = self.plan, self._watch.gradients()
+        plan = self.plan
         if self._staged:
             _stage(self._staged.values())
         plan.steps = steps
         try:
-            plan.step(gradients)
+            plan.step(gradients.of_each)
         finally:
             if plan.steps != steps:
-                self._finish_step(stepping)
+                self._finish_step(gradients.owners)
 
     def _finish_step(self, stepped: list[torch.Tensor]) -> None:
         for index in self._eager:
@@ -270,8 +323,7 @@ def _stage(staged: Iterable[BoundTensor]) -> None:
 def _write_back(staged: Collection[BoundTensor], stepped: list[torch.Tensor]) -> None:
     if staged:
         run_to_the_end([functools.partial(t.own.copy_, t.staging) for t in staged])
-    # So that backward through a graph that saved the old weights fails, as it must.
-    torch.autograd.graph.increment_version(stepped)
+    _mark_changed(stepped)
 
 
 def _read(tensors: list[BoundTensor | None], index: int, gradient: torch.Tensor) -> Any:

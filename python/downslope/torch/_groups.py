@@ -62,6 +62,11 @@ class BoundGroup:
         return True
 
     @property
+    def is_settled(self) -> bool:
+        """Whether no setting can change while the group holds the same objects."""
+        return self._seen is not None
+
+    @property
     def rate(self) -> float:
         lr = self.group["lr"]
         return lr if type(lr) is float else _RATE.read("lr", lr, strict=False)

@@ -13,7 +13,7 @@ from downslope._engine.rule_parts import own_arguments
 from downslope._engine.rules import RULES
 from downslope.torch import _sharding
 from downslope.torch._base import Fused
-from downslope.torch._binding import Binding
+from downslope.torch._binding import Binding, Gradients
 from downslope.torch._state import assign, with_master
 
 
@@ -31,7 +31,7 @@ class ScheduleFreeAdamW(Fused):
         (None, None, None, 0.85)
     """
 
-    _rule, _marks = RULES["ScheduleFreeAdamW"], ("weight_sum",)
+    _rule, _marks, _has_plain_steps = RULES["ScheduleFreeAdamW"], ("weight_sum",), False
 
     def __init__(
         self,
@@ -59,15 +59,15 @@ class ScheduleFreeAdamW(Fused):
         super().add_param_group(param_group)
         param_group["train_mode"] = training
 
-    def _begin(self, binding: Binding) -> Callable[[], None]:
+    def _begin(self, binding: Binding) -> Callable[[Gradients], None]:
         if not all(group["train_mode"] for group in self.param_groups):
             raise schedule_free.refuse_step()
         binding.begin_step(0)
         progress = [schedule_free.begin_step(b.settings, b.group) for b in binding.groups]
 
-        def finish() -> None:
+        def finish(gradients: Gradients) -> None:
             try:
-                binding.step(0)
+                binding.step(0, gradients)
             finally:
                 if binding.plan.steps:
                     for bound, now in zip(binding.groups, progress, strict=True):

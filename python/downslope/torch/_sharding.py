@@ -169,7 +169,7 @@ def ignores_layout(project: Any) -> bool:
 
 
 def check_sums_are_local(name: str, param: Any, rule: str, axes: range) -> None:
-    if _split_over(param) is None:
+    if not axes or _split_over(param) is None:
         return
     # The first FSDP flattens its parameters, so no axis of theirs is whole.
     if sharded_axes(param).intersection(axes) if is_dtensor(param) else axes:

@@ -30,6 +30,7 @@ class StateTensors:
         pairs = [param.ndim] if parameter.is_complex else []
         order = list(range(param.ndim)) if axes is None else axes
         self._axes = [*order, *pairs] if parameter.order == "C" else [*pairs, *order]
+        self._is_reordered = self._axes != sorted(self._axes)
         self._pairs = (2,) if pairs else ()
         self._layouts = parameter.state_layouts((*param.shape, *self._pairs))
         self.entries: dict[str, Any] = {}
@@ -39,7 +40,9 @@ class StateTensors:
         return array.transpose(self._axes) if array.ndim == len(self._axes) else array
 
     def _logical(self, array: Array) -> Array:
-        return array.transpose(np.argsort(self._axes)) if array.ndim == len(self._axes) else array
+        if self._is_reordered and array.ndim == len(self._axes):
+            return array.transpose(np.argsort(self._axes))
+        return array
 
     def adopt(self, state: Mapping[str, Any], allowed: Callable[[Array], bool]) -> None:
         """Use the state's own memory where it is laid out as the kernels need."""
@@ -48,7 +51,7 @@ class StateTensors:
         for name, layout in self._layouts.items():
             if (tensor := state.get(name)) is None or tensor.is_conj():
                 continue
-            part = as_reals(local(tensor))
+            part = as_reals(local(tensor.detach()))
             if _sharding.is_split_like(tensor, self._param) and is_plain(
                 part, torch_dtype(layout.dtype)
             ):
@@ -98,9 +101,9 @@ class StateTensors:
         for own in parameter.kernel.states:
             if set(storage.names_of(own.name)).isdisjoint(new):
                 continue
-            if source := Encoded.find(state, own.name):
+            if state and (source := Encoded.find(state, own.name)):
                 fills.append(self._copier(parameter.stored(own), source))
-            else:
+            elif own.initial != 0:
                 fills.append(functools.partial(parameter.start, own))
         for name in {"average", *storage.MASTER_NAMES}.intersection(new):
             given = state.get(name, self._param.detach() if name == "average" else None)
@@ -116,7 +119,7 @@ class StateTensors:
 
     def _copier(self, target: Encoded, source: Encoded) -> Callable[[], None]:
         values, scales = (
-            part if part is None else as_reals(local_like(part, self._param).detach().to_dense())
+            part if part is None else as_reals(local_like(part.detach(), self._param).to_dense())
             for part in source
         )
         target = Encoded(self._logical(target.values), target.scales)

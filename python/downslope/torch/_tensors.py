@@ -59,7 +59,10 @@ class BoundTensor:
         )
         self.param, self.own = param, local(param).detach()
         array, self._axes = as_array(self.own), None
-        if any(step == 0 and n > 1 for step, n in zip(self.own.stride(), array.shape, strict=True)):
+        strides = self.own.stride()
+        if 0 in strides and any(
+            s == 0 and n > 1 for s, n in zip(strides, array.shape, strict=True)
+        ):
             raise ValueError(f"{name} is an expanded tensor, whose entries share memory; clone it")
         has_rows = kernel.needs_c_order or kernel.orthogonalizes
         if not array.flags.forc and not has_rows and _sharding.ignores_layout(settings.project):
@@ -74,7 +77,9 @@ class BoundTensor:
             array.copy() if self.staged else array,
             settings,
             whole_shape=tuple(param.shape),
-            may_code=self._axes is None and _sharding.splits_only_rows(param),
+            may_code=settings.state_dtype == "int8"
+            and self._axes is None
+            and _sharding.splits_only_rows(param),
         )
         self.staging = self.as_tensor(self.parameter.given) if self.staged else self.own
         self.state = StateTensors(param, self.parameter, self._axes)
@@ -134,10 +139,11 @@ class BoundTensor:
         slot = parameter.slot(seed, _orthogonalize)
         if self._axes is not None and not parameter.is_complex:
             slot.expect_axes(self._axes)
-        has_state = any(Encoded.find(state, own.name) for own in parameter.kernel.states)
+        has_state = state and any(Encoded.find(state, own.name) for own in parameter.kernel.states)
         resumed = _MANY_STEPS if has_state else 0
         steps = resumed if given is None else float(given)
-        parameter.clock[:2] = steps, parameter.settings.kernel.carry(steps)
+        if steps:
+            parameter.clock[:2] = steps, parameter.settings.kernel.carry(steps)
         if given is not None or self._needs_step():
             self._mirror(slot, 0, "step", given, copy)
         for index, scalar in enumerate(parameter.kernel.scalars, FIRST_SCALAR):
@@ -150,9 +156,11 @@ class BoundTensor:
         if given is not None:
             clock[index] = float(given.real if torch.is_tensor(given) else given)
         if copy or not is_plain(given, torch.float32, torch.float64):
-            given = torch.tensor(clock[index], dtype=torch.float64, device="cpu")
+            given = torch.from_numpy(array := np.array(clock[index]))
+        else:
+            array = as_array(given)
         self.state.entries[name] = given
-        slot.mirror_clock(index, as_array(given))
+        slot.mirror_clock(index, array)
 
     def _needs_step(self) -> bool:
         """In PyTorch, SGD and Muon count no steps, so ours do only if resuming needs it."""
