@@ -10,7 +10,7 @@ CPP := $(shell find cpp bench -name '*.cpp' -o -name '*.h')
 PIP := $(BIN)/python -m pip install --quiet --no-compile
 
 .PHONY: run test test-sanitize test-clang test-aarch64 test-windows test-packaging test-offload
-.PHONY: test-sweep lint docs format bench build clean
+.PHONY: test-oldest-torch test-wheel-command test-sweep lint docs format bench build clean
 .PRECIOUS: $(VENV)/group-%
 
 run: $(VENV)/group-run build
@@ -24,15 +24,18 @@ test-sanitize test-clang: test-%: $(VENV)/group-test build/nist
 
 # The linear models' verdicts on many more problems than `make test` tries.
 test-sweep: $(VENV)/group-test build
-	SWEEP_SEEDS=1000 $(BIN)/python -m pytest tests/test_linear_verdicts.py $(ARGS)
+	SWEEP_SEEDS=1000 $(BIN)/python -m pytest tests/linear/test_linear_verdicts.py $(ARGS)
 
 # torchao gets a folder of its own, since transformers imports it whenever it finds it.
 test-offload: $(VENV)/group-test build
 	$(PIP) --upgrade --no-deps --target build/offload torchao
 	$(PIP) deepspeed
-	PYTHONPATH=$(abspath build/offload) $(BIN)/python -m pytest -m offload tests/test_offload.py $(ARGS)
+	PYTHONPATH=$(abspath build/offload) $(BIN)/python -m pytest -m offload tests/distributed/test_offload.py $(ARGS)
 
-test-aarch64 test-packaging test-windows: test-%: $(VENV)/group-build build/nist
+test-oldest-torch: $(VENV)/group-test build
+	.ci/oldest-torch $(ARGS)
+
+test-aarch64 test-packaging test-windows test-wheel-command: test-%: $(VENV)/group-build build/nist
 	.ci/$* $(ARGS)
 
 lint: $(VENV)/group-test $(VENV)/group-lint build

@@ -109,7 +109,7 @@ def finetune(steps, dtype, clip, keywords, keep_memory=False):
 def finetuning(steps=60):
     lean, early = {"optimizer_options": INT8}, {"step_in_backward": True}
     # Emulated bfloat16 products take most of a minute for each step.
-    has_bfloat16 = ds.torch._tensors._multiplies_bfloat16()
+    has_bfloat16 = ds.torch._peers.pytorch.multiplies_bfloat16()
     runs = {
         "transformers.Trainer, fused AdamW": (steps, "float32", 1, None),
         "the same, keep_freed_memory": (steps, "float32", 1, None, True),

@@ -16,6 +16,9 @@ autodoc_inherit_docstrings, autodoc_member_order, autodoc_typehints = False, "by
 napoleon_use_param, napoleon_use_ivar = False, True
 toc_object_entries_show_parents = "hide"
 
+_PARTS_OF_FUSED = "_base", "_stepping", "_backward", "_averaging", "_loading"
+_SHARED = "downslope.optimizers._base", *(f"downslope.torch.{part}" for part in _PARTS_OF_FUSED)
+
 # Code, and the stars of an argument such as **shared, stay as they are.
 _CODE_OR_MARKUP = re.compile(r"(`[^`]*`|^\s*\*+\w+:)|([|*])")
 
@@ -38,7 +41,7 @@ def skip_what_is_described_elsewhere(app, what, name, member, skip, options):
     ):
         return True
     current = app.env.temp_data.get("autodoc:class")
-    is_shared = home in ("downslope.optimizers._base", "downslope.torch._base")
+    is_shared = home in _SHARED
     return skip or (
         is_shared and "." in member.__qualname__ and current not in ("Optimizer", "AdamW")
     )

@@ -145,6 +145,37 @@ def lean_torch_optimizer(state_dtype="int8", steps=2):
     return opt
 
 
+def spiked_optimizer(state_dtype="int8", steps=1):
+    """The optimizer of data/format-3.npz. Its first two blocks have the two widest levels."""
+    opt = ds.Adam(np.zeros(4096, np.float32), state_dtype=state_dtype)
+    for _ in range(steps):
+        opt.step(spiked_gradient())
+    return opt
+
+
+def spiked_gradient():
+    gradient = np.full(4096, 1e-2)
+    gradient[[0, 64]] = 1e10, 1e19
+    return gradient
+
+
+def read_spiked_state(state):
+    (opt := spiked_optimizer(None, 0)).load_state_dict(state)
+    return opt.state_dict()["parameters"][0]["arrays"]
+
+
+def narrow_optimizer(name, state_dtype="int8", state=None):
+    """Format 2 kept more of these rules' state narrow than is kept now."""
+    own = {"RMSProp": {"centered": True}, "Adam": {"amsgrad": True}}[name]
+    opt = getattr(ds, name)(np.zeros(4096, np.float32), state_dtype=state_dtype, **own)
+    opt.load_state_dict(state) if state else opt.step(np.resize([1, -2, 1e-3], 4096))
+    return opt
+
+
+def read_narrow_state(name, opt):
+    return narrow_optimizer(name, None, opt.state_dict()).state_dict()["parameters"][0]["arrays"]
+
+
 def read_lean_state(state):
     """Without a step, whose stochastic rounding may differ between releases."""
     if "param_groups" in state:
@@ -337,6 +368,9 @@ def samples():
     for prefix, make in (("", lean_optimizer), ("torch ", lean_torch_optimizer)):
         yield f"{prefix}lean", make, lambda opt: read_lean_state(opt.state_dict())
         yield f"{prefix}lean state", lambda make=make: make().state_dict(), read_lean_state
+    yield "spiked", spiked_optimizer, lambda opt: read_spiked_state(opt.state_dict())
+    for name in ("RMSProp", "Adam"):
+        yield f"narrow {name}", partial(narrow_optimizer, name), partial(read_narrow_state, name)
     yield "result", lambda: ds.minimize(optimize.rosen, POINT), read_result
     yield "result with constraints", constrained, read_result
     yield "result of SciPy", through_scipy, read_result

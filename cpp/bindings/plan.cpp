@@ -377,6 +377,7 @@ void bind_plan(py::module_& module) {
       .def("update", &Plan::update)
       .def("has_updated", &Plan::has_updated)
       .def_property_readonly("is_begun", &Plan::is_begun)
+      .def_property_readonly("is_busy", &Plan::is_busy)
       .def("step", &Plan::step)
       .def("catch_up", &Plan::catch_up)
       .def("catch_up_all", &Plan::catch_up_all)

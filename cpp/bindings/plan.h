@@ -28,6 +28,7 @@ class Plan {
   void update(std::size_t index, py::object gradient);
   bool has_updated(std::size_t index) const { return updated_.at(index); }
   bool is_begun() const { return std::count(updated_.begin(), updated_.end(), true) > 0; }
+  bool is_busy() const { return busy_; }  // Seen only by a callback.
   void step(const py::sequence& gradients);
 
   // For rows that sparse gradients have passed over: see Backlog.

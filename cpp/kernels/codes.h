@@ -156,6 +156,14 @@ DOWNSLOPE_INLINE Batch maxima_of_each(const BatchHalves* x) {
 #endif
 }
 
+DOWNSLOPE_INLINE bool any_lane(Batch x) {
+#if defined(__AVX2__)
+  return !_mm256_testz_si256(__m256i(x), __m256i(x));
+#else
+  return x[0] | x[1] | x[2] | x[3];
+#endif
+}
+
 // Between a batch and so many scales, of which there may be fewer than a whole batch.
 DOWNSLOPE_INLINE Batch load_scales(const std::uint16_t* scales, size_t count) {
   if (count < kBatch) {
@@ -293,7 +301,7 @@ class Codes {
       const Halves both =
           upper_halves(Words(values.part[0]) + carry, Words(values.part[1]) + carry);
       const Halves size = both & (used & kSize);
-      upper_[block][part] = Signed ? both : size;
+      upper_[block][part] = Signed ? both & used : size;
       range.most = part ? max(range.most, size) : size;
       range.least_negated = part ? max(range.least_negated, -size) : -size;
     }
@@ -302,18 +310,21 @@ class Codes {
       ranges_[block] = paired_maxima(range.most, range.least_negated);
     }
 
-    DOWNSLOPE_INLINE void choose_scales(size_t blocks, std::uint16_t* scales) {
+    DOWNSLOPE_INLINE void choose_scales(const Blocks& all, std::uint16_t* scales) {
+      const size_t blocks = all.count;
       for (size_t b = blocks; b % kBatch != 0; ++b) ranges_[b] = BatchHalves{};
       for (size_t first = 0; first < blocks; first += kBatch) {
         const Batch both = maxima_of_each(ranges_ + first);
         const Batch largest = both & 0xFFFF, below_least = ~both >> 16 & 0xFFFF;
         const Batch span = largest - below_least;
-        // The widest levels would turn a NaN into a number.
-        const Batch needed =
-            (largest - max(below_least, Batch{} + kNegligible)) & ~(largest > kInfinite);
-        constexpr std::int32_t kReach = (kTop - 2) << kLeastShift;  // Both ends may round outwards.
-        const Batch excess = -((span > kReach) + (span > 2 * kReach) + (span > 4 * kReach) +
-                               (needed > 8 * kReach) + (needed > 16 * kReach));  // True is -1.
+        Batch excess =
+            -((span > kReach) + (span > 2 * kReach) + (span > 4 * kReach));  // True is -1.
+        const Batch may_widen = largest - max(below_least, Batch{} + kNegligible) > 8 * kReach;
+        if (any_lane(may_widen)) [[unlikely]] {
+          for (size_t b = 0; b < kBatch; ++b) {
+            if (may_widen[b]) excess[b] += widening(all, first + b, largest[b]);
+          }
+        }
         const Batch shift = excess + kLeastShift;
         const Batch base = max(((largest - 1) >> shift) + (1 - kTop), Batch{}) << shift;
         store(shift, shifts_ + first), store(16 - shift, noise_shifts_ + first);
@@ -346,6 +357,21 @@ class Codes {
     }
 
    private:
+    static constexpr std::int32_t kReach = (kTop - 2) << kLeastShift;  // Both ends may round out.
+
+    // By how many more bits a block must shift to reach its least value that is not negligible.
+    [[gnu::noinline]] int widening(const Blocks& all, size_t block, std::int32_t largest) const {
+      if (largest > kInfinite) return 0;  // The widest levels would turn a NaN into a number.
+      const size_t length = all.short_ones >> block & 1 ? all.short_length : kBlock;
+      Halves above = ~Halves{};  // Negligible sizes wrap around.
+      for (size_t part = 0; part * kPart < length; ++part) {
+        above = min(above, (upper_[block][part] & kSize) - std::uint16_t(kNegligible));
+      }
+      std::int32_t span = 0;
+      for (size_t i = 0; i < kPart; ++i) span = max(span, largest - kNegligible - above[i] + 1);
+      return (span > 8 * kReach) + (span > 16 * kReach);
+    }
+
     // To the right. The compiler's own would take the count through an integer register.
     struct Shift {
 #if defined(__x86_64__)
@@ -427,7 +453,7 @@ class Codes {
             }
             encoder.close(b, range);
           });
-      encoder.choose_scales(blocks.count, scales + blocks.first_scale);
+      encoder.choose_scales(blocks, scales + blocks.first_scale);
       blocks.each([&](size_t b, size_t offset)
                       DOWNSLOPE_LAMBDA { encoder.write_whole(b, codes + offset); },
                   [&](size_t b, size_t offset) DOWNSLOPE_LAMBDA {

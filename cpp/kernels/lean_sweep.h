@@ -26,7 +26,7 @@ struct PlainParts {
 
   DOWNSLOPE_INLINE void open(size_t) {}
   DOWNSLOPE_INLINE void close(size_t) {}
-  DOWNSLOPE_INLINE void finish(size_t) {}
+  DOWNSLOPE_INLINE void finish(const Blocks&) {}
 };
 
 struct FloatParts : PlainParts<Storage::native> {
@@ -90,9 +90,10 @@ struct CodeParts {
     scratch.encoder.take(offset / kBlock, part, runs, range);
   }
   DOWNSLOPE_INLINE void close(size_t offset) { scratch.encoder.close(offset / kBlock, range); }
-  DOWNSLOPE_INLINE void finish(size_t n) {
-    scratch.encoder.choose_scales(n / kBlock, scratch.scales);
-    for (size_t b = 0; b < n / kBlock; ++b) scratch.encoder.write_whole(b, values + b * kBlock);
+  DOWNSLOPE_INLINE void finish(const Blocks& blocks) {
+    scratch.encoder.choose_scales(blocks, scratch.scales);
+    for (size_t b = 0, n = blocks.count; b < n; ++b)
+      scratch.encoder.write_whole(b, values + b * kBlock);
   }
 };
 
@@ -132,7 +133,7 @@ void sweep_lean(const void* adam, const Job& job, const Stages<float>& stages,
     });
     means.close(offset), squares.close(offset);
   }
-  means.finish(n), squares.finish(n);
+  means.finish(stretch.blocks), squares.finish(stretch.blocks);
   if constexpr (Weights::kStorage == Storage::native) {
     if (stages.average.is_active()) average_stretch(stages.average, stretch, weights.values);
   }

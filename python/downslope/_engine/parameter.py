@@ -162,7 +162,7 @@ class Parameter:
         key = shape, self.shape, self._whole_shape, self.weights.dtype, self._may_code
         if (known := self.settings.layouts.get(key)) is None:
             known = self.settings.layouts[key] = self._find_layouts(shape)
-        return known  # type: ignore[no-any-return]
+        return known
 
     def _find_layouts(self, shape: tuple[int, ...]) -> Mapping[str, ArrayLayout]:
         settings, layouts = self.settings, {}

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-FORMAT = 2
+FORMAT = 3
 _VERSION_KEY = "downslope pickle format"
 
 

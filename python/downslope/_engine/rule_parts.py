@@ -107,6 +107,7 @@ class Kernel:
     for_vectors: "Kernel | None" = None  # Takes its place below two axes, with the same constants.
     needs_c_order: bool = False
     moves_all_rows: bool = False  # A sparse gradient is then made dense.
+    moves_all_rows_in_pytorch: bool = False  # There, rows without a gradient keep their momentum.
     # The axes along which it sums over entries, from their number. They cannot be sharded.
     reduced_axes: Callable[[int], range] = lambda ndim: range(0)
     average: str | None = None  # The state that is a running mean of the weights.
@@ -138,6 +139,8 @@ class Rule:
     # Shared keywords that have no meaning for it, each with the reason. Besides their names, the
     # keys may be SCHEDULE and COUPLING_SET.
     refuses: Mapping[str, str] = field(default_factory=dict)
+    counts_steps: bool = True  # Whether the state of its namesake in PyTorch has a "step".
+    is_sparse_only: bool = False  # It never makes a sparse gradient dense.
 
     @property
     def defaults(self) -> dict[str, Any]:

@@ -62,6 +62,7 @@ def _sgd(s: SimpleNamespace) -> Kernel:
         (s.momentum, s.dampening, s.lr_in_velocity),
         (State("velocity" if s.lr_in_velocity else "momentum_buffer", 1, signed=True),),
         carry=_momentum_carry(s.momentum, s.dampening),
+        moves_all_rows_in_pytorch=True,
     )
 
 
@@ -88,9 +89,9 @@ def _adagrad(s: SimpleNamespace) -> Kernel:
 def _rmsprop(s: SimpleNamespace) -> Kernel:
     name, states = "rmsprop", [State("square_avg", 2)]
     if s.centered:
-        # The variance is the difference of these two, which 8 bits would often round to zero.
-        mean = State("grad_avg", 1, narrowest="bfloat16", signed=True)
-        name, states = f"{name}_centered", [replace(states[0], narrowest="bfloat16"), mean]
+        # The variance is the difference of these two, which even 16 bits would round to zero.
+        mean = State("grad_avg", 1, narrowest=None, signed=True)
+        name, states = f"{name}_centered", [replace(states[0], narrowest=None), mean]
     if s.momentum > 0:
         name, states = f"{name}_momentum", [*states, State("momentum_buffer", 0, signed=True)]
     constants = s.alpha, s.eps, s.eps_inside_sqrt, max(s.momentum, 0)
@@ -101,12 +102,21 @@ _MOMENTS = State("exp_avg", 1, signed=True), State("exp_avg_sq", 2)
 
 
 def _adam(s: SimpleNamespace, decay: Literal["coupled", "decoupled"] = "coupled") -> Kernel:
-    name, more = ("amsgrad", [State("max_exp_avg_sq", 2)]) if s.amsgrad else ("adam", [])
-    return Kernel(name, (*s.betas, s.eps, s.eps_inside_sqrt), (*_MOMENTS, *more), decay)
+    constants = *s.betas, s.eps, s.eps_inside_sqrt
+    if not s.amsgrad:
+        return Kernel("adam", constants, _MOMENTS, decay)
+    # A running maximum keeps every rounding error that goes up, its own and those of what it reads.
+    squares = replace(_MOMENTS[1], narrowest=None), State("max_exp_avg_sq", 2, narrowest="bfloat16")
+    return Kernel("amsgrad", constants, (_MOMENTS[0], *squares), decay)
 
 
 def _adadelta(s: SimpleNamespace) -> Kernel:
-    return Kernel("adadelta", (s.rho, s.eps), (State("square_avg", 2), State("acc_delta", 0)))
+    # The mean of its steps feeds on itself and on the other mean, so rounding errors never fade.
+    states = (
+        State("square_avg", 2, narrowest="bfloat16"),
+        State("acc_delta", 0, narrowest="bfloat16"),
+    )
+    return Kernel("adadelta", (s.rho, s.eps), states)
 
 
 def _adamax(s: SimpleNamespace) -> Kernel:
@@ -210,6 +220,7 @@ _ENTRIES = (
         },
         _sgd,
         check=_check_sgd,
+        counts_steps=False,
     ),
     Rule(
         "AdaGrad",
@@ -278,6 +289,7 @@ _ENTRIES = (
         _muon,
         weight_decay=0.1,
         refuses=_without_a_metric("it steps along an orthogonalized gradient"),
+        counts_steps=False,
     ),
     Rule("Lion", {"betas": _betas(0.9, 0.99)}, _lion),
     Rule("LAMB", {"betas": _betas(0.9, 0.999), "eps": _size(1e-6)}, _lamb),
@@ -306,6 +318,7 @@ SPARSE_ADAM = Rule(
     {"betas": _betas(0.9, 0.999), "eps": _size(1e-8)},
     lambda s: Kernel("adam", (*s.betas, s.eps, False, True), _MOMENTS, needs_c_order=True),
     refuses=dict.fromkeys(("weight_decay", "l1"), "it would move rows that have no gradient"),
+    is_sparse_only=True,
 )
 
 

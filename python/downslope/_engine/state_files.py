@@ -4,6 +4,7 @@ import contextlib
 import mmap
 import os
 import sys
+import warnings
 import weakref
 from pathlib import Path
 
@@ -85,3 +86,15 @@ class StateFiles:
         weakref.finalize(mapping, _remove, descriptor, path, os.getpid())
         self._newest, self._descriptor, self._used = np.frombuffer(mapping, np.uint8), descriptor, 0
         self._files[address_of(self._newest)] = self._newest
+
+
+def still_usable(directory: str | None) -> str | None:
+    """The `state_dir` of a pickle, which may have come from another machine. None if it is not."""
+    try:
+        if directory is not None:
+            StateFiles(directory).zeros(1)
+    except OSError as error:
+        message = f"the pickled state_dir cannot be used here, so the state is in memory: {error}"
+        warnings.warn(message, RuntimeWarning, stacklevel=3)
+        return None
+    return directory

@@ -10,7 +10,7 @@ import numpy as np
 
 from downslope import _core
 from downslope._engine import pickling
-from downslope._engine.atomic import fork_safe_lock, run_to_the_end
+from downslope._engine.atomic import fork_safe_lock, refuse_midway
 from downslope._engine.checks import Array
 from downslope._engine.gradients import row_indices
 from downslope._engine.parameter import Parameter, check_weights
@@ -23,6 +23,8 @@ from downslope._engine.settings import (
     Settings,
     check_lr,
 )
+from downslope._engine.state_files import still_usable
+from downslope._engine.swap import Exchange, Swap
 from downslope.optimizers import _files, _state
 from downslope.optimizers._tree import Tree
 
@@ -92,7 +94,7 @@ class Optimizer:
             name = tree.name(index)
             self._parameters.append(Parameter(name, check_weights(name, array), settings))
 
-        self._keywords, self._swapped = keywords, False
+        self._keywords, self._swap = keywords, Swap()
         self._bind()
 
     def _bind(self) -> None:
@@ -119,12 +121,7 @@ class Optimizer:
                 self._varying.append((settings, source))
             else:
                 settings.group.lr = source["lr"]
-        self._set_swapped(self._swapped)
-
-    def _set_swapped(self, swapped: bool) -> None:
-        """Whether the parameters hold the average. The shortcut would not refuse to step then."""
-        self._shortcut.open = self._tree.is_flat and not (swapped or self._varying)
-        self._swapped = swapped
+        self._shortcut.open = self._tree.is_flat and not (self._swap.is_active or self._varying)
 
     def _set_rates(self) -> None:
         """Call the schedules for the next step, which then does not call them again."""
@@ -144,9 +141,10 @@ class Optimizer:
         if self._shortcut.step(grads):
             return
         with self._lock:
-            if self._swapped:
-                self._refuse_while_swapped("step")
+            if self._swap.is_active:
+                self._swap.refuse("step")
             plan = self._plan
+            self._shortcut.open = self._tree.is_flat and not self._varying
             if self._varying:
                 if self._rates_set_for != plan.steps:
                     self._set_rates()
@@ -233,34 +231,32 @@ class Optimizer:
     @contextlib.contextmanager
     def use_averaged(self) -> Iterator[Any]:
         """Put the averaged weights into the parameters for the length of a `with` block."""
-        undo: list[Any] = []
-        try:
-            with self._lock:
-                self._plan.check_unchanged()
-                self.catch_up()
-                undo.append(functools.partial(self._set_swapped, self._swapped))
-                means = [*map(self._average_of, self._parameters)]
-                self._set_swapped(True)
-                for parameter, mean in zip(self._parameters, means, strict=True):
-                    if mean is not None:
-                        weights = np.asarray(parameter.weights).view()
-                        undo.append(functools.partial(np.copyto, weights, weights.copy("K")))
-                        weights[...] = mean
+        with self._swap.applied(self._lock, self._exchanges):
             yield self.params
-        finally:
-            with self._lock:
-                run_to_the_end(undo[::-1])
 
-    def _refuse_while_swapped(self, action: str) -> None:
-        if self._swapped:
-            raise RuntimeError(
-                f"cannot {action} inside use_averaged(): the parameters hold the average, "
-                "not the weights that training continues from"
-            )
+    def _exchanges(self) -> Iterator[Exchange]:
+        self._plan.check_unchanged()
+        self.catch_up()
+        # The shortcut would not refuse to step. The next step that goes without it opens it again.
+        yield Exchange(functools.partial(setattr, self._shortcut, "open", False), lambda: None)
+        for parameter in self._parameters:
+            if (mean := self._average_of(parameter)) is not None:
+                weights = np.asarray(parameter.weights).view()
+                put = functools.partial(weights.__setitem__, ...)
+                yield Exchange(
+                    functools.partial(put, mean), functools.partial(put, weights.copy("K"))
+                )
+
+    def _check_whole(self, action: str, *, with_weights: bool = True) -> None:
+        """Raise unless the state, and perhaps the weights, are as a step has left them."""
+        refuse_midway(action, self._plan.is_busy)
+        if with_weights:
+            self._swap.refuse(action)
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of all that training has changed, apart from the weights themselves."""
         with self._lock:
+            self._check_whole("save", with_weights=False)
             self.catch_up()
             return _state.snapshot(self, copy=True)
 
@@ -271,6 +267,7 @@ class Optimizer:
             state: What `state_dict` returned.
         """
         with self._lock:
+            self._check_whole("load", with_weights=False)
             _state.restore(self, state, with_weights=False)
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -280,7 +277,7 @@ class Optimizer:
             path: The file, which is replaced if it exists.
         """
         with self._lock:
-            self._refuse_while_swapped("save")
+            self._check_whole("save")
             self._plan.check_unchanged()
             self.catch_up()
             _files.write(path, _state.snapshot(self, copy=False, with_weights=True))
@@ -292,7 +289,7 @@ class Optimizer:
             path: The file.
         """
         with self._lock:
-            self._refuse_while_swapped("load")
+            self._check_whole("load")
             self._plan.check_unchanged()
             expected = _state.snapshot(self, copy=False, with_weights=True)
             with _files.opened(path, expected) as saved:
@@ -308,7 +305,7 @@ class Optimizer:
 
     def __getstate__(self) -> dict[str, Any]:
         with self._lock:
-            self._refuse_while_swapped("pickle or copy the optimizer")
+            self._check_whole("pickle or copy the optimizer")
             attributes = {name: value for name, value in vars(self).items() if name not in _REBUILT}
             # "state" must follow "params": see _LateSnapshot.
             self.catch_up()
@@ -321,7 +318,8 @@ class Optimizer:
         saved = data["state"]
         saved = saved.take() if isinstance(saved, _LateSnapshot) else saved  # As in copy.copy.
         _state.check_format(saved)
-        Optimizer.__init__(self, data["params"], data["keywords"], {})
+        directory = still_usable(data["keywords"].get("state_dir"))
+        Optimizer.__init__(self, data["params"], data["keywords"], {"state_dir": directory})
         with_weights = any("weights" in record["arrays"] for record in saved["parameters"].values())
         saved["parameters"] = dict(zip(self._tree.keys, saved["parameters"].values(), strict=True))
         _state.restore(self, saved, with_weights=with_weights)
@@ -351,7 +349,7 @@ class _LateSnapshot:
 
     def take(self, with_weights: bool = False) -> dict[str, Any]:
         with (optimizer := self._optimizer)._lock:
-            optimizer._refuse_while_swapped("pickle or copy the optimizer")
+            optimizer._check_whole("pickle or copy the optimizer")
             optimizer.catch_up()
             with_weights |= optimizer.steps != self._steps
             return _state.snapshot(optimizer, copy=True, with_weights=with_weights)
@@ -370,7 +368,7 @@ _REBUILT = {
     "_parameters",
     "_plan",
     "_shortcut",
-    "_swapped",
+    "_swap",
     "_keywords",
     "_varying",
     "_rates_set_for",

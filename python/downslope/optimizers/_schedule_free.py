@@ -8,7 +8,7 @@ from typing import Any, Unpack
 import numpy as np
 
 from downslope._engine import schedule_free
-from downslope._engine.atomic import run_to_the_end
+from downslope._engine.atomic import all_or_nothing, run_to_the_end
 from downslope._engine.checks import Array, flag, number
 from downslope._engine.parameter import Parameter
 from downslope._engine.rule_parts import own_arguments
@@ -71,12 +71,19 @@ class ScheduleFreeAdamW(Optimizer):
         with self._lock:
             if not self._mode["train_mode"]:
                 raise schedule_free.refuse_step()
-            before = self.steps
-            try:
-                super().step(grads)
-            finally:
-                if self.steps != before:
-                    self._mode = {"train_mode": True, "groups": self._next}
+            self._swap.refuse("step")
+            if self._rates_set_for != self.steps:
+                self._set_rates()  # It calls the schedules, which may still save.
+            self._step_and_count(grads)
+
+    @all_or_nothing
+    def _step_and_count(self, grads: Any) -> None:
+        before = self.steps
+        try:
+            super().step(grads)
+        finally:
+            if self.steps != before:
+                self._mode = {"train_mode": True, "groups": self._next}
 
     def train(self) -> None:
         """Put the point at which gradients are taken into the parameters."""
@@ -90,7 +97,7 @@ class ScheduleFreeAdamW(Optimizer):
         with self._lock:
             if self._mode["train_mode"] == train:
                 return
-            self._refuse_while_swapped("switch between train() and eval()")
+            self._swap.refuse("switch between train() and eval()")
             self._plan.check_unchanged()
             begun = [p for p in self._parameters if p.clock[0]]
             writes = [functools.partial(p.assign, self._point(p, train)) for p in begun]
@@ -104,7 +111,7 @@ class ScheduleFreeAdamW(Optimizer):
         return np.asarray(w + share * (parameter.state["z"] - w))
 
     def _average_of(self, parameter: Parameter) -> Array | None:
-        is_blend = self._mode["train_mode"] and parameter.clock[0] and not self._swapped
+        is_blend = self._mode["train_mode"] and parameter.clock[0] and not self._swap.is_active
         return self._point(parameter, train=False) if is_blend else None
 
     def _progress(self) -> Any:

@@ -10,9 +10,9 @@ from typing import Any, ClassVar, Protocol
 import numpy as np
 
 from downslope import _core
-from downslope._engine import storage
+from downslope._engine import saved_state, storage
 from downslope._engine.atomic import run_to_the_end
-from downslope._engine.checks import FLOATS, integer, number
+from downslope._engine.checks import FLOATS, Array, integer, number
 from downslope._engine.parameter import FIRST_SCALAR, Parameter
 from downslope._engine.rule_parts import Rule
 from downslope._engine.settings import LearningRate
@@ -20,7 +20,7 @@ from downslope._engine.storage import Encoded
 from downslope.optimizers._tree import Tree
 from downslope.schedules import Plateau, Warmup
 
-FORMAT = 2
+FORMAT = 3
 _NARROW = storage.BFLOAT16, storage.SIGNED_CODE, storage.UNSIGNED_CODE
 
 
@@ -57,9 +57,9 @@ def snapshot(optimizer: _Stateful, *, copy: bool, with_weights: bool = False) ->
             records[key]["scalars"] = dict(zip(names, values, strict=False))
     progress = optimizer._progress()
     held = {name for parameter in optimizer._parameters for name in parameter.state}
-    is_lean = any(name.endswith(storage.CODES) or name in storage.MASTER_NAMES for name in held)
+    has_codes = any(name.endswith(storage.CODES) for name in held)
     return {
-        "format": 2 if is_lean else 1,
+        "format": 3 if has_codes else 2 if held & storage.MASTER_NAMES else 1,
         "optimizer": optimizer._rule.name,
         "steps": optimizer._plan.steps,
         "lr": _rate_progress(keywords["lr"]),
@@ -92,6 +92,9 @@ def restore(optimizer: _Stateful, saved: Mapping[str, Any], *, with_weights: boo
             sources = _by_state(record["arrays"])
             for name, target in _by_state(expected["parameters"][key]["arrays"]).items():
                 writes.append(functools.partial(_copy, target, sources.get(name)))
+            master = None if with_weights else storage.find_master(record["arrays"])
+            if master is not None and parameter.weights.dtype in FLOATS:
+                writes.append(_widening(parameter, master))
             if "lr" in (changes := keywords["overrides"].get(key, {})):
                 rates.append(_rate_restorer(changes, record["lr"]))
 
@@ -155,30 +158,42 @@ def check_compatible(saved: Mapping[str, Any], expected: Mapping[str, Any]) -> N
                 f"but this optimizer keeps {ours['averaging']}"
             )
         sources, targets = _by_state(theirs["arrays"]), _by_state(ours["arrays"])
-        if (sources.keys() ^ targets.keys()) - storage.MASTER_NAMES:
+        owner, needed = f"parameter {key!r}", targets.keys() - storage.MASTER_NAMES
+        if (sources.keys() - storage.MASTER_NAMES) != needed:
             raise ValueError(
-                f"parameter {key!r} was saved with the arrays {list(theirs['arrays'])}, but this "
+                f"{owner} was saved with the arrays {list(theirs['arrays'])}, but this "
                 f"optimizer keeps {list(ours['arrays'])}; build it with the same options"
             )
+        described = {
+            name: saved_state.Described(a.shape, a.dtype.name)
+            for name, a in theirs["arrays"].items()
+        }
+        saved_state.check_fits(owner, described, {n: t.values.shape for n, t in targets.items()})
         for name in filter(sources.__contains__, targets):
-            _check_array(name, key, sources[name], targets[name].values)
+            _check_dtype(name, owner, sources[name], targets[name].values.dtype)
 
 
-def _check_array(name: str, key: Any, source: Encoded, target: Any) -> None:
-    shape, dtype = source.values.shape, source.values.dtype.newbyteorder("=")
+def _check_dtype(name: str, owner: str, source: Encoded, target: np.dtype[Any]) -> None:
+    """Only a change of `state_dtype` is converted."""
+    dtype = source.values.dtype.newbyteorder("=")
     converts = name not in ("weights", "average", *storage.MASTER_NAMES) and (
-        dtype in _NARROW or (dtype in FLOATS and target.dtype in _NARROW)
+        dtype == storage.BFLOAT16
+        or source.scales is not None
+        or (dtype in FLOATS and target in _NARROW)
     )
-    if shape != target.shape or not (dtype == target.dtype or converts):
+    if not (converts or dtype == target) or (dtype.itemsize == 1 and source.scales is None):
         raise ValueError(
-            f"{name} of parameter {key!r} was saved with shape {shape} and dtype {dtype}, "
-            f"but this optimizer has shape {target.shape} and dtype {target.dtype}"
+            f"{name} of {owner} was saved with dtype {dtype}, but this optimizer has {target}"
         )
-    needed = (storage.scales_shape(shape), storage.SCALE) if dtype.itemsize == 1 else None
-    scales = source.scales
-    found = None if scales is None else (scales.shape, scales.dtype.newbyteorder("="))
-    if found != needed or (needed and not shape):
-        raise ValueError(f"the scales of {name} of parameter {key!r} are damaged")
+
+
+def _widening(parameter: Parameter, master: Array) -> Callable[[], None]:
+    """The action that completes a wide copy of 16-bit weights with their saved master."""
+    kinds = [dtype for _, dtype in storage.MASTERS.values()]
+    if master.shape != parameter.shape or master.dtype not in kinds:
+        raise ValueError(f"the saved master weights do not fit {parameter.name}")
+    values = saved_state.completed_by(master, np.asarray(parameter.weights))
+    return lambda: None if values is None else parameter.assign(values)
 
 
 def _plateau_in(lr: object) -> Plateau | None:

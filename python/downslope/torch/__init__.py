@@ -11,7 +11,6 @@ whose ranks each hold a part of the parameters, and so of their norm. `foreach`,
 PyTorch's own objects.
 """
 
-import os as _os
 import sys as _sys
 
 from downslope import _core
@@ -29,6 +28,7 @@ with _needs_extra("torch"):
     from downslope.torch._adam import Adam, Adamax, AdamW, Lion, NAdam, RAdam, SparseAdam
     from downslope.torch._autograd import hessp, value_and_grad
     from downslope.torch._layerwise import LAMB, Adafactor, Muon
+    from downslope.torch._peers.pytorch import EXTENSION_FILE as _EXTENSION_FILE
     from downslope.torch._rules import ASGD, SGD, Adadelta, Adagrad, RMSprop, Rprop
     from downslope.torch._schedule_free import ScheduleFreeAdamW
 
@@ -61,7 +61,7 @@ if hasattr(_optim, "swap_in_optimizer_params_and_state"):  # Older releases of P
     swap_in_optimizer_params_and_state = _optim.swap_in_optimizer_params_and_state
     __all__ += ["swap_in_optimizer_params_and_state"]
 
-_core.share_openmp_of(_os.fsencode(_sys.modules["torch._C"].__file__ or ""))
+_core.share_openmp_of(_EXTENSION_FILE)
 _publish(
     __name__,
     (

@@ -7,6 +7,7 @@ import torch
 
 from downslope._engine.checks import Array
 from downslope._engine.storage import BFLOAT16
+from downslope.torch._peers.pytorch import is_zero_tensor, local
 
 REALS = torch.float32, torch.float64, torch.bfloat16, torch.float16
 _COMPLEX = torch.complex64, torch.complex128
@@ -22,11 +23,18 @@ def check_tensor(name: str, param: torch.Tensor) -> None:
         raise ValueError(f"{name} is on {param.device}, but downslope runs on the CPU alone")
     if param.layout != torch.strided:
         raise TypeError(f"{name} has layout {param.layout}, but must be dense")
+    if _is_wrapper(part := local(param)):
+        raise TypeError(f"{name} is a {type(part).__name__}, which keeps its values out of reach")
+
+
+def _is_wrapper(tensor: torch.Tensor) -> bool:
+    """Whether it is of a subclass that carries out all operations itself."""
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
 def is_lazy(tensor: torch.Tensor) -> bool:
-    """Whether it is negated, conjugated or zero by a flag, which its memory does not show."""
-    return tensor.is_neg() or tensor.is_conj() or tensor._is_zerotensor()
+    """Whether its memory does not show its values, as when a flag negates it."""
+    return tensor.is_neg() or tensor.is_conj() or is_zero_tensor(tensor) or _is_wrapper(tensor)
 
 
 def as_array(tensor: torch.Tensor) -> Array:
@@ -34,7 +42,8 @@ def as_array(tensor: torch.Tensor) -> Array:
     if tensor.requires_grad:
         tensor = tensor.detach()
     if is_lazy(tensor):
-        tensor = torch.zeros(tensor.shape, dtype=tensor.dtype).add_(tensor)
+        lazy, tensor = tensor, torch.zeros(tensor.shape, dtype=tensor.dtype, device="cpu")
+        tensor.add_(lazy)
     return (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
 
 

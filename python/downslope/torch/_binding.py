@@ -10,7 +10,7 @@ import torch
 
 from downslope import _core
 from downslope._engine import storage
-from downslope._engine.atomic import run_to_the_end
+from downslope._engine.atomic import all_or_nothing, run_to_the_end
 from downslope._engine.checks import Array
 from downslope._engine.gradients import row_indices
 from downslope._engine.parameter import allocate_state
@@ -18,7 +18,7 @@ from downslope._engine.settings import whole_step_options
 from downslope._engine.state_files import StateFiles
 from downslope.torch import _sharding
 from downslope.torch._groups import AVERAGE_STEP, WHOLE_STEP, BoundGroup, ChooseRule
-from downslope.torch._tensors import BoundTensor
+from downslope.torch._tensors import CARRY, BoundTensor
 
 State = dict[Any, Any]
 _WORTH_RELEASING = 1 << 20  # Bytes of a gradient. Releasing memory walks the whole heap.
@@ -214,7 +214,9 @@ class Binding:
         for index in indices:
             param, (bound, k) = self.params[index], self._places[index]
             entries = dict(state.get(param) or {})
-            if self._slots[index] is not None:
+            if (old := self._tensors[index]) is not None:
+                if entries.get("step") is old.state.entries.get("step"):
+                    entries = old.unsaved_entries() | entries
                 self.plan.catch_up(index, None)
                 self._set(index, None, None)
             if all_ or param.grad is not None or self._has_state(entries):
@@ -233,7 +235,7 @@ class Binding:
         def publish() -> None:  # Nothing of the caller's has changed until here.
             for _, tensor, entries in fresh:
                 for name in entries:
-                    if name in self._arrays and name not in tensor.state.entries:
+                    if name in {CARRY, *self._arrays} and name not in tensor.state.entries:
                         state[tensor.param].pop(name, None)  # It is now held in another format.
                 if tensor.state.entries:
                     state[tensor.param].update(tensor.state.entries)
@@ -295,6 +297,7 @@ class Binding:
                 param.grad = None
                 _write_back(staged, [param])
 
+    @all_or_nothing
     def step(self, steps: int, gradients: Gradients) -> None:
         """Step the parameters that have a gradient, and finish."""
         plan = self.plan

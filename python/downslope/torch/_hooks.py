@@ -5,28 +5,42 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import torch
-from torch.autograd import profiler
-from torch.optim import optimizer as _global
+
+from downslope.torch._peers import pytorch
 
 _Step = TypeVar("_Step", bound=Callable[..., Any])
 
 
+def _call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
+
+
+@functools.cache
+def untraced_caller() -> Callable[..., Any]:
+    """caller(function, *args) hides that call from torch.compile.
+
+    Making it imports the compiler, as building any optimizer does, so it waits until then.
+    """
+    return cast(Callable[..., Any], torch.compiler.disable(_call))  # type: ignore[no-untyped-call]
+
+
 def wrapped_when_needed(step: _Step) -> _Step:
     """Run hooks, tell the profiler and hide from torch.compile, but only if there are any."""
-    hidden = torch._compile._disable_dynamo(step)
-    with_hooks = torch.optim.Optimizer.profile_hook_step(hidden)
+
+    @functools.wraps(step)
+    def hidden(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return self._internals.call_untraced(step, self, *args, **kwargs)
+
+    with_hooks = pytorch.with_step_hooks(hidden)
 
     @functools.wraps(step)
     def dispatch(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if (
-            self._optimizer_step_pre_hooks
-            or self._optimizer_step_post_hooks
-            or _global._global_optimizer_pre_hooks
-            or _global._global_optimizer_post_hooks
-            or profiler._is_profiler_enabled
-        ) and type(self).step is dispatch:  # PyTorch has wrapped a subclass's own step.
+        # PyTorch has wrapped a subclass's own step.
+        if pytorch.needs_step_hooks(self) and type(self).step is dispatch:
             return with_hooks(self, *args, **kwargs)
-        return (hidden if torch.compiler.is_compiling() else step)(self, *args, **kwargs)
+        if torch.compiler.is_compiling():
+            return self._internals.call_untraced(step, self, *args, **kwargs)
+        return step(self, *args, **kwargs)
 
-    dispatch.hooked = True  # type: ignore[attr-defined]
+    pytorch.mark_as_hooked(dispatch)
     return cast(_Step, dispatch)

@@ -10,6 +10,7 @@ import torch
 from downslope._engine.rule_parts import Number, Numbers
 from downslope.torch._arrays import check_tensor
 from downslope.torch._groups import our_keywords_in
+from downslope.torch._peers.pytorch import is_hooked
 
 # They choose among PyTorch's implementations, so what one of those lacks is no error here.
 _IMPLEMENTATION = ("foreach", "fused", "capturable")
@@ -102,4 +103,4 @@ def check_can_defer(optimizer: torch.optim.Optimizer, reason: Exception) -> None
 def step(optimizer: torch.optim.Optimizer) -> None:
     """Without the wrapper that runs the hooks, which have run already."""
     hooked = namesake_of(type(optimizer)).step
-    inspect.unwrap(hooked, stop=lambda function: not getattr(function, "hooked", False))(optimizer)
+    inspect.unwrap(hooked, stop=lambda function: not is_hooked(function))(optimizer)

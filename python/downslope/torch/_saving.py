@@ -7,7 +7,7 @@ import torch
 
 from downslope import averaging, sets
 from downslope.torch._groups import AVERAGE_STEP, DEFAULTS, STORAGE
-from downslope.torch._sharding import local
+from downslope.torch._peers.pytorch import local
 
 _OBJECTS = ("project", "average")
 _EXACT_IN_FLOAT32 = 2**24

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from downslope._engine import schedule_free
-from downslope._engine.atomic import run_to_the_end
+from downslope._engine.atomic import all_or_nothing, run_to_the_end
 from downslope._engine.rule_parts import own_arguments
 from downslope._engine.rules import RULES
 from downslope.torch import _sharding
@@ -65,6 +65,7 @@ class ScheduleFreeAdamW(Fused):
         binding.begin_step(0)
         progress = [schedule_free.begin_step(b.settings, b.group) for b in binding.groups]
 
+        @all_or_nothing
         def finish(gradients: Gradients) -> None:
             try:
                 binding.step(0, gradients)
@@ -102,7 +103,7 @@ class ScheduleFreeAdamW(Fused):
         with self._internals.lock:
             pairs = [(param, point) for param, point in self._points(train) if point is not param]
             if pairs:
-                self._refuse_while_swapped("switch between train() and eval()")
+                self._internals.swap.refuse("switch between train() and eval()")
             writes = [functools.partial(assign, p, self.state[p], point) for p, point in pairs]
             modes = [
                 functools.partial(group.update, train_mode=train) for group in self.param_groups
@@ -110,5 +111,5 @@ class ScheduleFreeAdamW(Fused):
             run_to_the_end([_sharding.resharder([param for param, _ in pairs]), *writes, *modes])
 
     def _averages(self) -> Iterator[tuple[Tensor, Tensor]]:
-        swapped = self._internals.swapped
+        swapped = self._internals.swap.is_active
         return ((param, param if swapped else point) for param, point in self._points(train=False))

@@ -7,21 +7,12 @@ import torch
 
 from downslope._engine.sets import built_in
 from downslope._engine.settings import Settings
-from downslope.torch._callers import callers_in
+from downslope.torch._peers import deepspeed, pytorch, torchao
+from downslope.torch._peers.pytorch import is_dtensor, local
 
 Reduce = Callable[[list[float]], list[float]]
 
-_DEEPSPEED = [f"deepspeed.runtime.{name}" for name in ("zero", "bf16_optimizer", "fp16.fused")]
 _FLATTENED = None, ()  # How the first FSDP splits a parameter, which does not say among whom.
-
-
-def is_dtensor(tensor: torch.Tensor) -> bool:
-    return hasattr(tensor, "_local_tensor")
-
-
-def local(tensor: torch.Tensor) -> torch.Tensor:
-    part: torch.Tensor = getattr(tensor, "_local_tensor", tensor)
-    return part
 
 
 def is_split_like(tensor: Any, param: Any) -> bool:
@@ -63,25 +54,24 @@ def enclosing_zero_group() -> Any:
 
     It hands each rank's optimizer some of the parameters, and says nothing of the others.
     """
-    builders = callers_in("torch.distributed.optim.zero_redundancy_optimizer")
-    return next((zero.process_group for _, zero in builders), None)
+    return None if (zero := pytorch.building_zero()) is None else zero.process_group
 
 
 def check_offloading(needs_norm: bool, all_settings: Iterable[Settings]) -> None:
     """These wrappers step a part of the model at a time, and DeepSpeed flattens it first."""
-    for module, _ in callers_in(*_DEEPSPEED, "torchao.optim.cpu_offload"):
-        library = module.partition(".")[0]
-        if needs_norm:
+    flattens = deepspeed.is_flattening()
+    if needs_norm and (flattens or torchao.is_offloading()):
+        raise ValueError(
+            f"{'deepspeed' if flattens else 'torchao'} steps a part of the model at a time, so "
+            "clip_norm, track and on_nonfinite='skip' would see the norm of that part; clip "
+            "outside the optimizer"
+        )
+    for settings in all_settings if flattens else ():
+        if settings.kernel.reduced_axes(2) or not ignores_layout(settings.project):
             raise ValueError(
-                f"{library} steps a part of the model at a time, so clip_norm, track and "
-                "on_nonfinite='skip' would see the norm of that part; clip outside the optimizer"
+                "deepspeed joins the parameters into one vector, on which this rule or set "
+                "would take another step; use a rule such as AdamW, and no set but a scalar box"
             )
-        for settings in all_settings if library == "deepspeed" else ():
-            if settings.kernel.reduced_axes(2) or not ignores_layout(settings.project):
-                raise ValueError(
-                    "deepspeed joins the parameters into one vector, on which this rule or set "
-                    "would take another step; use a rule such as AdamW, and no set but a scalar box"
-                )
 
 
 def resharder(params: Sequence[torch.Tensor]) -> Callable[[], None]:
@@ -90,16 +80,8 @@ def resharder(params: Sequence[torch.Tensor]) -> Callable[[], None]:
     After a forward pass it keeps some, expecting a backward pass, and would use them again.
     """
     sharded = {id(param) for param in params if is_dtensor(param)}
-    modules = []
-    if sharded:
-        from torch.distributed._composable_state import _module_state_mapping
-        from torch.distributed.fsdp import FSDPModule
-
-        for module in list(_module_state_mapping):
-            if isinstance(module, FSDPModule):
-                groups = module._get_fsdp_state()._fsdp_param_groups
-                if any(id(p.sharded_param) in sharded for g in groups for p in g.fsdp_params):
-                    modules.append(module)
+    found = pytorch.fsdp2_modules() if sharded else ()
+    modules = [module for module, own in found if not sharded.isdisjoint(map(id, own))]
 
     def reshard() -> None:
         for module in modules:
@@ -110,7 +92,7 @@ def resharder(params: Sequence[torch.Tensor]) -> Callable[[], None]:
 
 def _split_over(param: Any) -> tuple[Any, tuple[int, ...]] | None:
     """The mesh, and those of its axes that split the parameter."""
-    if getattr(param, "_fsdp_flattened", False) or getattr(param, "_is_flat_param", False):
+    if pytorch.is_flattened(param):
         return _FLATTENED
     if not is_dtensor(param):
         return None

@@ -8,15 +8,14 @@ import numpy as np
 import torch
 
 from downslope import _core
-from downslope._engine import storage
+from downslope._engine import saved_state, storage
 from downslope._engine.checks import Array
 from downslope._engine.parameter import Parameter
 from downslope._engine.storage import Encoded
 from downslope.torch import _sharding
 from downslope.torch._arrays import as_array, as_reals, as_tensor, is_plain, torch_dtype
-from downslope.torch._sharding import local, local_like
-
-_CODES = torch.int8, torch.uint8
+from downslope.torch._peers.pytorch import local
+from downslope.torch._sharding import local_like
 
 
 class StateTensors:
@@ -67,29 +66,19 @@ class StateTensors:
 
     def _check(self, state: Mapping[str, Any]) -> None:
         """So that copying it cannot fail."""
-        shape = *self._param.shape, *self._pairs
-        expected = {name: layout.shape for name, layout in self._layouts.items()}
-        for own in self._parameter.kernel.states:
-            name, codes, scales = storage.names_of(own.name)
-            expected |= {name: own.shape(shape), codes: shape, scales: storage.scales_shape(shape)}
-            if (found := Encoded.find(state, name)) and found.scales is not None:
-                dtypes = [getattr(part, "dtype", None) for part in found]
-                if dtypes[0] not in _CODES or dtypes[1] != torch.int16 or not shape:
-                    raise ValueError(
-                        f"{codes} and {scales} of {self._parameter.name} have the dtypes {dtypes}, "
-                        "but must keep the integer ones that they were saved with"
-                    )
-        for name, needed in expected.items():
-            if (tensor := state.get(name)) is None:
-                continue
-            given = (*tensor.shape, *[2] * tensor.is_complex()) if torch.is_tensor(tensor) else None
-            if given != needed:
-                raise ValueError(
-                    f"{name} of {self._parameter.name} has shape {given}, "
-                    f"but the parameter needs {needed}"
-                )
+        parameter, shape = self._parameter, (*self._param.shape, *self._pairs)
+        shapes = {own.name: own.shape(shape) for own in parameter.kernel.states}
+        shapes |= dict.fromkeys({"average", *storage.MASTER_NAMES} & self._layouts.keys(), shape)
+        names = (name for own in shapes for name in storage.names_of(own))
+        found = {name: state[name] for name in names if state.get(name) is not None}
+        for name, tensor in found.items():
+            if not torch.is_tensor(tensor):
+                raise ValueError(f"{name} of {parameter.name} must be a tensor of the right shape")
+        described = {name: _described(tensor) for name, tensor in found.items()}
+        saved_state.check_fits(parameter.name, described, shapes)
+        for name, tensor in found.items():
             if tensor.is_meta or _sharding.is_other_part(tensor, self._param):
-                raise ValueError(f"{name} of {self._parameter.name} is not on this rank's CPU")
+                raise ValueError(f"{name} of {parameter.name} is not on this rank's CPU")
 
     def complete(self, state: Mapping[str, Any]) -> list[Callable[[], None]]:
         """Once the other arrays are allocated, expose them. Returns the actions that fill them."""
@@ -133,6 +122,26 @@ class StateTensors:
             return Encoded(*(as_array(part.cpu()) for part in slab))
 
         return functools.partial(target.fill, read)
+
+
+def _described(tensor: torch.Tensor) -> saved_state.Described:
+    shape = *tensor.shape, *[2] * tensor.is_complex()
+    return saved_state.Described(shape, str(tensor.dtype).removeprefix("torch."))
+
+
+def take_master(param: torch.Tensor, master: torch.Tensor) -> Callable[[], None]:
+    """The action that completes a wide copy of 16-bit weights with their saved master."""
+    if master.shape != param.shape or master.dtype not in (torch.int16, torch.float32):
+        raise ValueError(f"the saved master weights do not fit a parameter of shape {param.shape}")
+    saved = as_array(local_like(master.detach(), param).cpu())
+
+    def complete() -> None:
+        own = local(param).detach()
+        weights = None if own.is_meta else as_array(own.cpu())
+        if weights is not None and (values := saved_state.completed_by(saved, weights)) is not None:
+            own.copy_(torch.from_numpy(values))
+
+    return complete
 
 
 def _copy(target: torch.Tensor, source: torch.Tensor) -> None:

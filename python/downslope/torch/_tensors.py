@@ -1,6 +1,6 @@
 """One tensor of weights and its state, seen as the arrays that the kernels take."""
 
-import functools
+import math
 from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any
@@ -13,28 +13,22 @@ from downslope._engine import newton_schulz
 from downslope._engine.checks import Array, packed
 from downslope._engine.gradients import Rows, changes_every_row, convert, obstacle_to_rows
 from downslope._engine.parameter import FIRST_SCALAR, Parameter
-from downslope._engine.rules import SPARSE_ADAM
 from downslope._engine.settings import Settings
 from downslope._engine.storage import HALVES, Encoded
 from downslope.torch import _sharding
 from downslope.torch._arrays import REALS, as_array, as_tensor, check_tensor, is_plain, torch_dtype
-from downslope.torch._sharding import local, local_like
+from downslope.torch._peers import pytorch
+from downslope.torch._peers.pytorch import local
+from downslope.torch._sharding import local_like
 from downslope.torch._state import StateTensors
 
+CARRY = "carry"
 _MANY_STEPS = 1e6  # State that comes without a count of its steps is taken to be this old.
-
-
-@functools.cache
-def _multiplies_bfloat16() -> bool:
-    if not hasattr(torch.cpu, "get_capabilities"):  # In older releases of PyTorch.
-        return bool(torch.cpu._is_avx512_bf16_supported())
-    capabilities = torch.cpu.get_capabilities()
-    return any(map(capabilities.get, ("avx512_bf16", "amx_bf16", "bf16")))
 
 
 def _orthogonalize(direction: Array, settings: SimpleNamespace) -> None:
     """In bfloat16, as PyTorch does, only where the CPU has it. Emulating it is far slower."""
-    tensor, narrow = torch.from_numpy(direction), _multiplies_bfloat16()
+    tensor, narrow = torch.from_numpy(direction), pytorch.multiplies_bfloat16()
     with torch.autocast("cpu", enabled=False):
         start = tensor.bfloat16() if narrow else tensor
         result = newton_schulz.orthogonalized(start, settings, torch.addmm, gram=not narrow)
@@ -70,8 +64,8 @@ class BoundTensor:
             array = array.transpose(self._axes)
         self.staged = not array.flags["C" if kernel.needs_c_order else "FORC"] or self.own.is_neg()
         self._lazy_rows = lazy_rows and not self.staged
-        # SparseAdam cannot make a gradient dense, so its other rows are averaged after each step.
-        self.must_not_wait = settings.rule is SPARSE_ADAM and not self._lazy_rows
+        # Such a rule cannot make a gradient dense, so its other rows are averaged after each step.
+        self.must_not_wait = settings.rule.is_sparse_only and not self._lazy_rows
         self.parameter = Parameter(
             name,
             array.copy() if self.staged else array,
@@ -102,11 +96,11 @@ class BoundTensor:
         """For a gradient that the plan cannot read as it is."""
         grad, parameter = local_like(grad, self.param), self.parameter
         real = torch_dtype(parameter.real)
-        if parameter.settings.rule is SPARSE_ADAM and grad.sparse_dim() > 1:
+        if parameter.settings.rule.is_sparse_only and grad.sparse_dim() > 1:
             return self._entries(grad)
         if grad.is_sparse and grad.sparse_dim() == 1 and self._steps_rows_alone():
-            rows = Rows(grad._indices()[0].numpy(), as_array(grad._values().to(real)))
-            return convert(parameter, rows)
+            indices, values = pytorch.sparse_parts(grad)
+            return convert(parameter, Rows(indices[0].numpy(), as_array(values.to(real))))
         grad = grad.to_dense()
         if parameter.is_complex:
             return convert(parameter, self._in_order(grad.to(self.own.dtype)))
@@ -119,10 +113,9 @@ class BoundTensor:
 
     def _steps_rows_alone(self) -> bool:
         parameter = self.parameter
-        if parameter.settings.rule is SPARSE_ADAM:
+        if parameter.settings.rule.is_sparse_only:
             return True
-        # torch.optim.SGD keeps every row's momentum going, and so must this.
-        if parameter.kernel.moves_all_rows or parameter.kernel.name in ("momentum", "nesterov"):
+        if parameter.kernel.moves_all_rows or parameter.kernel.moves_all_rows_in_pytorch:
             return False
         may_wait = self._lazy_rows or not changes_every_row(parameter)
         return self._axes is None and may_wait and not obstacle_to_rows(parameter)
@@ -130,8 +123,9 @@ class BoundTensor:
     def _entries(self, grad: torch.Tensor) -> tuple[Array, Array, int]:
         """A gradient that is sparse in several axes, which count as one."""
         axes, parameter = grad.sparse_dim(), self.parameter
-        places = np.ravel_multi_index(tuple(grad._indices().numpy()), parameter.shape[:axes])
-        values = as_array(grad._values().to(torch_dtype(parameter.real)))
+        indices, given = pytorch.sparse_parts(grad)
+        places = np.ravel_multi_index(tuple(indices.numpy()), parameter.shape[:axes])
+        values = as_array(given.to(torch_dtype(parameter.real)))
         return packed(np.asarray(places), np.int64), packed(values, parameter.real), axes
 
     def slot(self, seed: int, state: Mapping[str, Any], *, copy: bool) -> _core.Slot:
@@ -144,11 +138,21 @@ class BoundTensor:
         steps = resumed if given is None else float(given)
         if steps:
             parameter.clock[:2] = steps, parameter.settings.kernel.carry(steps)
+        parameter.clock[1] = float(state.get(CARRY, parameter.clock[1]))
         if given is not None or self._needs_step():
             self._mirror(slot, 0, "step", given, copy)
         for index, scalar in enumerate(parameter.kernel.scalars, FIRST_SCALAR):
             self._mirror(slot, index, scalar.name, state.get(scalar.name), copy)
         return slot
+
+    def unsaved_entries(self) -> dict[str, Any]:
+        """The carry, which scales `l1`, if a change of momentum keeps the steps from giving it.
+
+        Otherwise it stays out, since torch.distributed.checkpoint would demand it of older files.
+        """
+        settings, (steps, carry) = self.parameter.settings, self.parameter.clock[:2].tolist()
+        follows = math.isclose(carry, settings.kernel.carry(steps), rel_tol=1e-12)
+        return {} if follows or not settings.group.l1 else {CARRY: carry}
 
     def _mirror(self, slot: _core.Slot, index: int, name: str, given: Any, copy: bool) -> None:
         """The caller's own tensor is kept up to date, since another process may share it."""
@@ -163,7 +167,7 @@ class BoundTensor:
         slot.mirror_clock(index, array)
 
     def _needs_step(self) -> bool:
-        """In PyTorch, SGD and Muon count no steps, so ours do only if resuming needs it."""
+        """Where PyTorch's state has no count, ours has one only if resuming needs it."""
         own = self.parameter.settings
         rounds = own.state_dtype or self.parameter.weights.dtype in HALVES
-        return bool(own.rule.name not in ("SGD", "Muon") or rounds or own.average or own.group.l1)
+        return bool(own.rule.counts_steps or rounds or own.average or own.group.l1)

@@ -1,18 +1,21 @@
 """Hugging Face's `Trainer`, with downslope's optimizer, clipping and averaging."""
 
 import contextlib
+import copy
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from downslope._engine.atomic import run_to_the_end
 from downslope._engine.checks import flag
 from downslope._engine.extras import needs_extra
-from downslope.torch import _sharding
-from downslope.torch._adam import AdamW
+from downslope.torch import _namesakes, _sharding, _trainer_optimizer
+from downslope.torch._averaging import lend
 from downslope.torch._base import Fused
-from downslope.torch._rules import SGD, Adagrad, RMSprop
+from downslope.torch._peers.pytorch import is_dtensor, local
+from downslope.torch._peers.transformers import PrivateOverrides
 from downslope.torch._schedule_free import ScheduleFreeAdamW
 
 with needs_extra("huggingface"):
@@ -20,17 +23,28 @@ with needs_extra("huggingface"):
 
 __all__ = ["Trainer"]
 
-_INT8_ADAMW = "adamw_8bit", "adamw_bnb_8bit", "adamw_torch_8bit", "paged_adamw_8bit"
-_CLASSES: Mapping[str, type[Fused]] = {
-    **dict.fromkeys(("adamw_torch", "adamw_torch_fused", *_INT8_ADAMW), AdamW),
-    "sgd": SGD,
-    "adagrad": Adagrad,
-    "rmsprop": RMSprop,
-}
 _TRAINING_WEIGHTS = "training_weights.pt"
 
 
-class Trainer(transformers.Trainer):
+class _Events(transformers.TrainerCallback):
+    """Passes them on to the trainer, for the length of its `train`."""
+
+    def __init__(self, trainer: "Trainer") -> None:
+        self._trainer = trainer
+
+    def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
+        self._trainer._configure_step()
+
+    def on_train_end(self, *args: Any, **kwargs: Any) -> None:
+        self._trainer._end_training()
+
+
+def _set_norm_keywords(optimizer: Fused, clip_norm: float | None, track: bool) -> None:
+    for group in optimizer.param_groups:
+        group.update(clip_norm=clip_norm, track=track)
+
+
+class Trainer(PrivateOverrides, transformers.Trainer):
     """`transformers.Trainer`, with its arguments and two more.
 
     It builds downslope's optimizer from the `TrainingArguments`, and has it clip to `max_grad_norm`
@@ -57,10 +71,12 @@ class Trainer(transformers.Trainer):
         step_in_backward: bool = False,
         **kwargs: Any,
     ) -> None:
+        self._check_overrides()
         super().__init__(*args, **kwargs)
         self._options = dict(optimizer_options or {})
         self._steps_in_backward = flag("step_in_backward", step_in_backward)
-        self._holds_best_model = False
+        self._holds_best_model = self._measures_norm = False
+        self._until_the_end: contextlib.ExitStack | None = None  # Of the training under way.
         if self._options and self.optimizer is not None:
             raise ValueError("optimizer_options cannot change the optimizer given in optimizers")
         if self._steps_in_backward and self.args.max_grad_norm:
@@ -69,37 +85,29 @@ class Trainer(transformers.Trainer):
                 "them; set max_grad_norm=0. The optimizer's clip_value works here"
             )
 
-    def _class_and_keywords(self) -> tuple[Any, dict[str, Any]]:
-        args = self.args
-        if self.optimizer_cls_and_kwargs is not None:
-            kind, keywords = self.optimizer_cls_and_kwargs
-            return kind, {"lr": args.learning_rate, **keywords}
-        if (name := getattr(args.optim, "value", args.optim)) not in _CLASSES:
-            raise ValueError(
-                f"downslope has no counterpart of optim={name!r}; use one of "
-                f"{', '.join(_CLASSES)}, or give one of its classes in optimizer_cls_and_kwargs"
-            )
-        if _CLASSES[name] is not AdamW:
-            return _CLASSES[name], self.get_optimizer_cls_and_kwargs(args)[1]
-        betas, lean = (args.adam_beta1, args.adam_beta2), {"state_dtype": "int8"}
-        keywords = {"lr": args.learning_rate, "betas": betas, "eps": args.adam_epsilon}
-        return AdamW, keywords | (lean if name in _INT8_ADAMW else {})
-
     def create_optimizer(self, *args: Any, **kwargs: Any) -> torch.optim.Optimizer:
-        """Build the optimizer, with `Trainer`'s own parameter groups, unless there is one."""
-        given = self.optimizer_cls_and_kwargs
-        try:
-            if self.optimizer is None:
-                kind, keywords = self._class_and_keywords()
-                self.optimizer_cls_and_kwargs = kind, keywords | self._options
-            optimizer = super().create_optimizer(*args, **kwargs)
-        finally:
-            self.optimizer_cls_and_kwargs = given
-        if self._steps_in_backward:
-            if (ours := self._ours()) is None:
-                raise ValueError("step_in_backward needs an optimizer from downslope.torch")
-            ours.step_in_backward(self.args.gradient_accumulation_steps)
-        return optimizer
+        """Build the optimizer, unless there is one. It has the groups that it would have had."""
+        inherited = super().create_optimizer
+
+        def build(changes: Mapping[str, Any], given: Any) -> torch.optim.Optimizer:
+            """What the other bases build from these arguments."""
+            before = self.args, self.optimizer_cls_and_kwargs
+            self.args, self.optimizer_cls_and_kwargs = copy.copy(self.args), given
+            vars(self.args).update(changes)
+            try:
+                inherited(*args, **kwargs)
+                return self.optimizer  # type: ignore[return-value]
+            finally:
+                (self.args, self.optimizer_cls_and_kwargs), self.optimizer = before, None
+
+        if self.optimizer is None:
+            given = self.optimizer_cls_and_kwargs
+            self.optimizer = _trainer_optimizer.create(build, self.args, given, self._options)
+        else:
+            inherited(*args, **kwargs)
+        if self._steps_in_backward and self._ours() is None:
+            raise ValueError("step_in_backward needs an optimizer from downslope.torch")
+        return self.optimizer
 
     def _ours(self) -> Fused | None:
         optimizer = self.optimizer
@@ -107,35 +115,57 @@ class Trainer(transformers.Trainer):
             optimizer = optimizer.optimizer  # type: ignore[union-attr]
         return optimizer if isinstance(optimizer, Fused) else None
 
-    def _clipper(self) -> Fused | None:
-        """Elsewhere than on the CPU, and under DeepSpeed or the first FSDP, `Trainer` clips."""
-        ours = self._ours()
-        if ours is None or self.args.device.type != "cpu" or self.is_deepspeed_enabled:
-            return None
-        if not hasattr(self, "_clips") or self._clips[0] is not ours:
-            params = [param for group in ours.param_groups for param in group["params"]]
-            self._clips: tuple[Fused, bool] = ours, _sharding.are_split_alike(params)
-        return ours if self._clips[1] else None
+    def _has_the_models_norm(self, ours: Fused) -> bool:
+        """Whether the optimizer's norm is the one that `Trainer` would take."""
+        if self.args.device.type != "cpu" or self.is_deepspeed_enabled:
+            return False
+        held = [param for param in ours._params() if param.requires_grad]
+        trained = (param for param in self.model.parameters() if param.requires_grad)  # type: ignore[union-attr]
+        can_measure = not any(_namesakes.obstacle_in(param) for param in held)
+        return (
+            can_measure
+            and {*map(id, held)} == {*map(id, trained)}
+            and _sharding.are_split_alike(held)
+        )
 
-    def _clip_grad_norm(self, model: Any) -> Any:
-        return None if self._clipper() else super()._clip_grad_norm(model)  # type: ignore[no-untyped-call]
-
-    def _get_grad_norm(self, model: Any, grad_norm: Any = None) -> Any:
-        """It runs before each step. A checkpoint may have brought another limit."""
-        if (ours := self._clipper()) is None:
-            return super()._get_grad_norm(model, grad_norm)  # type: ignore[no-untyped-call]
-        limits = ours.defaults.get("clip_norm"), self.args.max_grad_norm
+    def _configure_step(self) -> None:
+        """The arguments decide about the norm, whatever a checkpoint has put into the groups."""
+        if (ours := self._ours()) is None:
+            return
+        self._measures_norm = self._has_the_models_norm(ours)
+        limits = ours.defaults.get("clip_norm"), self._measures_norm and self.args.max_grad_norm
         limit = min((limit for limit in limits if limit and limit > 0), default=None)
-        for group in ours.param_groups:
-            group["clip_norm"] = limit
-        return None
+        track = bool(ours.defaults.get("track") or (self._measures_norm and limit is None))
+        _set_norm_keywords(ours, limit, track)
+        if self._until_the_end is None:
+            self._until_the_end = stack = contextlib.ExitStack()
+            own = ours.defaults.get("clip_norm"), ours.defaults.get("track", False)
+            stack.callback(_set_norm_keywords, ours, *own)
+            if self._steps_in_backward:
+                stack.enter_context(ours.step_in_backward(self.args.gradient_accumulation_steps))
 
-    def _maybe_log_save_evaluate(
-        self, tr_loss: Any, grad_norm: Any, *args: Any, **kwargs: Any
-    ) -> None:
-        if (ours := self._clipper()) is not None:
-            grad_norm = ours.last_step.grad_norm
-        super()._maybe_log_save_evaluate(tr_loss, grad_norm, *args, **kwargs)
+    def _end_training(self) -> None:
+        self._undo_configuration()
+        best = self.args.load_best_model_at_end and self.state.best_model_checkpoint is not None
+        self._holds_best_model = best
+        if best and isinstance(ours := self._ours(), ScheduleFreeAdamW):
+            for group in ours.param_groups:
+                group["train_mode"] = False  # What was loaded is an average already.
+
+    def _undo_configuration(self) -> None:
+        stack, self._until_the_end, self._measures_norm = self._until_the_end, None, False
+        if stack is not None:
+            stack.close()
+
+    def _optimizer_measures_norm(self) -> bool:
+        return self._measures_norm or self._steps_in_backward
+
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        """As `transformers.Trainer.log`. The optimizer knows the norm of the gradient."""
+        ours = self._ours() if self._measures_norm and "loss" in logs else None
+        if ours is not None and (norm := ours.last_step.grad_norm) is not None:
+            logs = {"loss": logs["loss"], "grad_norm": norm, **logs}
+        super().log(logs, *args, **kwargs)
 
     def _averager(self) -> Fused | None:
         ours = self._ours()
@@ -146,18 +176,36 @@ class Trainer(transformers.Trainer):
 
     @contextlib.contextmanager
     def _with_average(self, *, evaluating: bool) -> Iterator[None]:
-        ours = self._averager()
-        # To evaluate, `Trainer` itself calls `eval()` of an optimizer that has it.
-        if ours is None or (evaluating and isinstance(ours, ScheduleFreeAdamW)):
+        if (ours := self._averager()) is None:
             yield
             return
-        with ours.use_averaged():
-            yield
+        casts = evaluating and (self.args.bf16_full_eval or self.args.fp16_full_eval)
+        # To evaluate, `Trainer` itself calls `eval()` of an optimizer that has it.
+        if evaluating and isinstance(ours, ScheduleFreeAdamW):
+            ours.eval()  # Before any cast, which would cost the average its digits.
+        # `use_averaged` takes back a cast of its own parameters, so the rest must follow.
+        model: Any = self.model
+        undo = [lend(param, param).undo for param in model.parameters() if casts]
+        buffers = [(m, dict(m.named_buffers(recurse=False))) for m in model.modules() if casts]
+        try:
+            with ours.use_averaged():
+                yield
+        finally:
+            run_to_the_end(undo)
+            for module, own in buffers:
+                for name, buffer in own.items():
+                    setattr(module, name, buffer)
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         """As `transformers.Trainer.train`. The model keeps its last weights, not the average."""
         self._holds_best_model = False
-        return super().train(*args, **kwargs)
+        # It comes first, since other callbacks may evaluate or save at the end.
+        self.callback_handler.callbacks.insert(0, events := _Events(self))
+        try:
+            return super().train(*args, **kwargs)
+        finally:
+            self.remove_callback(events)
+            self._undo_configuration()
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
         """For `evaluate` and `predict`, which so see the average."""
@@ -169,32 +217,24 @@ class Trainer(transformers.Trainer):
         with self._with_average(evaluating=False):
             super().save_model(*args, **kwargs)
 
-    def _load_best_model(self) -> None:
-        super()._load_best_model()
-        self._holds_best_model = True
-
     def _weights(self, folder: str) -> tuple[Path, list[torch.Tensor]]:
         """This rank's, and their file. Training goes on from them, and not from the average."""
         params = [p for group in self.optimizer.param_groups for p in group["params"]]  # type: ignore[union-attr]
         rank = f"rank{self.args.process_index}-" if self._is_sharded(params) else ""
-        return Path(folder, rank + _TRAINING_WEIGHTS), [_sharding.local(p).detach() for p in params]
+        return Path(folder, rank + _TRAINING_WEIGHTS), [local(p).detach() for p in params]
 
     def _is_sharded(self, params: list[torch.Tensor]) -> bool:
-        return self.is_fsdp_enabled or any(map(_sharding.is_dtensor, params))
+        return self.is_fsdp_enabled or any(map(is_dtensor, params))
 
-    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        super()._save_optimizer_and_scheduler(output_dir)
+    def _after_saving_optimizer(self, folder: str) -> None:
         if self._averager() is not None:
-            path, weights = self._weights(output_dir)
+            path, weights = self._weights(folder)
             if self.args.should_save or path.name != _TRAINING_WEIGHTS:
                 path.parent.mkdir(parents=True, exist_ok=True)
                 torch.save(weights, path)
 
-    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        super()._load_optimizer_and_scheduler(checkpoint)
-        if checkpoint is None:
-            return
-        path, weights = self._weights(checkpoint)
+    def _after_loading_optimizer(self, folder: str) -> None:
+        path, weights = self._weights(folder)
         if path.exists():
             saved = torch.load(path, weights_only=True, mmap=True)
             for weight, values in zip(weights, saved, strict=True):

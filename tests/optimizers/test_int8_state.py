@@ -32,7 +32,17 @@ def moment(opt, name):
     return decode(arrays[f"{name}_codes"], arrays[f"{name}_scales"])
 
 
-@pytest.mark.parametrize("shape", [(4096,), (4133,), (70, 64), (41, 100), (300, 17), (3, 2, 1111)])
+@pytest.mark.parametrize(
+    "shape",
+    [
+        (4096,),
+        (4133,),
+        (70, 64),
+        (41, 100),
+        (3, 2, 1111),
+        *((300, n) for n in (16, 17, 33, 63, 65)),
+    ],
+)
 @pytest.mark.parametrize(("octaves", "error"), [(2, 2**-5), (12, 2**-3), (30, 2**-2)])
 def test_a_value_is_within_one_level(shape, octaves, error, dtype, isa, rng):
     gradient = rng.choice([-1, 0, 1], shape) * 2 ** rng.uniform(-octaves, 0, shape)
@@ -173,13 +183,15 @@ def test_damaged_codes_are_refused(damage):
 
 @pytest.mark.parametrize("state_dtype", ["bfloat16", "int8"])
 @pytest.mark.parametrize("half", [False, True])
-def test_adams_own_loop_gives_the_bits_of_the_general_one(state_dtype, half, isa):
+@pytest.mark.parametrize("average", [None, ds.EMA(0.5)])
+@pytest.mark.parametrize("shape", [(130, 192), (11, 3000)])
+def test_adams_own_loop_gives_the_bits_of_the_general_one(state_dtype, half, average, shape, isa):
     """`track` takes the general one."""
     results = []
     for track in (False, True):
         torch.manual_seed(0)
-        w = torch.randn(130, 192).to(torch.bfloat16 if half else torch.float32)
-        keywords = {"average": ds.EMA(0.5), "clip_norm": 1, "maximize": True, "track": track}
+        w = torch.randn(shape).to(torch.bfloat16 if half else torch.float32)
+        keywords = {"average": average, "clip_norm": 1, "maximize": True, "track": track}
         opt = ds.torch.AdamW([w], state_dtype=state_dtype, **keywords)
         for _ in range(3):
             w.grad = torch.randn_like(w) * 10 ** (-6 * torch.rand_like(w))

@@ -15,6 +15,7 @@ import downslope as ds
 from support import build, every_rule, everything, posix, run_python, taken_by
 
 HERE = Path(__file__).parent
+PATHS = [str(HERE), str(HERE.parent)]
 
 
 def model(rule="adam"):
@@ -84,7 +85,7 @@ def test_resuming_in_a_new_process(tmp_path):
     train(model(), 3).save(path)
     run_python(
         f"opt = model(); opt.load({str(path)!r}); train(opt, 3).save({str(path)!r})",
-        imports=f"import sys; sys.path.append({str(HERE)!r}); from test_checkpoints import *",
+        imports=f"import sys; sys.path += {PATHS}; from test_checkpoints import *",
     )
     resumed = model()
     resumed.load(path)
@@ -101,7 +102,7 @@ def test_an_assigned_rate_is_restored():
 
 @pytest.mark.parametrize("name", ["format-1.npz", "format-1.pickle"])
 def test_files_of_format_1_open(name):
-    path, fresh = HERE / "data" / name, train(model(), 3)
+    path, fresh = HERE.parent / "data" / name, train(model(), 3)
     if name.endswith("npz"):
         (opt := model()).load(path)
     else:
@@ -193,7 +194,7 @@ def test_state_of_another_optimizer_is_refused(other, message, tmp_path):
 def test_malformed_or_newer_state_is_refused():
     opt, state = model(), train(model(), 1).state_dict()
     before = everything(opt)
-    for change, message in [({"format": 3}, "newer"), ({"steps": -1}, "step"), ({"lr": -1}, "lr")]:
+    for change, message in [({"format": 4}, "newer"), ({"steps": -1}, "step"), ({"lr": -1}, "lr")]:
         with pytest.raises(ValueError, match=message):
             opt.load_state_dict(state | change)
     with pytest.raises(ValueError, match="not downslope's"):

@@ -1,4 +1,6 @@
-"""`step_in_backward` in plain PyTorch. test_frameworks.py has it under trainers."""
+"""`step_in_backward` in plain PyTorch. Other files have it under trainers."""
+
+import copy
 
 import pytest
 import torch
@@ -183,3 +185,104 @@ def test_shared_weights_under_activation_checkpointing(pair):
 def test_what_is_refused(keywords, accumulate, message):
     with pytest.raises(ValueError, match=message):
         dt.SGD([torch.ones(1, requires_grad=True)], **keywords).step_in_backward(accumulate)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("read", [torch.Tensor.detach, lambda w: w.data, lambda w: w.item(), None])
+def test_a_recomputation_may_not_read_a_stepped_weight(pair, reentrant, read):
+    later, earlier, opt, _ = pair
+
+    def block(x):
+        with torch.no_grad():
+            factor = read(later) if read else len(later)
+        return (earlier * x * factor).square()
+
+    loss = later * checkpoint(block, torch.ones(1, requires_grad=True), use_reentrant=reentrant)
+    if read:
+        with pytest.raises(RuntimeError, match="had already stepped"):
+            loss.backward()
+    else:  # It reads only the shape.
+        loss.backward()
+    opt.zero_grad(), opt.step()
+    assert (type(later), later.item(), earlier.item()) == (torch.Tensor, 0.75, 1 if read else 0.5)
+
+
+def test_hooks_and_the_program_may_read_a_stepped_weight():
+    net, seen = nn.Linear(1, 1), []
+    (opt := dt.SGD(net.parameters(), 0.25)).step_in_backward()
+    net.weight.register_post_accumulate_grad_hook(lambda w: seen.append(w.item()))
+    net(torch.ones(1)).backward()
+    assert seen == [copy.deepcopy(net).weight.item()]
+    assert type(net(torch.ones(1))) is torch.Tensor
+    opt.step()
+    assert {type(param) for param in net.parameters()} == {nn.Parameter}
+
+
+@pytest.mark.parametrize("clear", ["optimizer", "model", "zeros"])
+def test_a_window_that_is_dropped_counts_for_nothing(clear):
+    def run(in_backward):
+        net = Network()
+        opt = dt.Adam(net.parameters(), 0.01)
+        if in_backward:
+            opt.step_in_backward(accumulate=2)
+        for _ in range(3):
+            (opt if clear == "optimizer" else net).zero_grad(set_to_none=clear != "zeros")
+            for batch in (1, 2, 4):
+                net(batch).backward()
+                if batch == 2:
+                    assert (net.table.weight.grad is None) == in_backward
+                    opt.step(), opt.zero_grad()
+        return net.state_dict()
+
+    assert_close(run(True), run(False), **EXACT)
+
+
+def test_half_a_step_is_not_saved(pair):
+    w, _, opt, _ = pair
+    w.sum().backward()
+    with pytest.raises(RuntimeError, match="in the middle of a step"):
+        opt.state_dict()
+    opt.step()
+    assert opt.state_dict()["state"][0]["step"] == 1
+
+
+@pytest.mark.parametrize("wrapped_first", [False, True])
+def test_ddp_on_one_rank_is_refused_before_any_step(wrapped_first):
+    torch.distributed.init_process_group(
+        "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
+    )
+
+    def train():
+        wrapped = nn.parallel.DistributedDataParallel(net) if wrapped_first else None
+        opt.step_in_backward()
+        wrapped = wrapped or nn.parallel.DistributedDataParallel(net)
+        wrapped(torch.ones(2)).backward()
+
+    try:
+        opt = dt.SGD((net := nn.Linear(2, 1)).parameters(), 0.1)
+        before = net.weight.detach().clone()
+        with pytest.raises(ValueError, match="even on one rank"):
+            train()
+        assert_close(net.weight, before, **EXACT)
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_compiled_step_traces_none_of_our_code():
+    def run(compiled):
+        net, graphs = Network(), []
+        (opt := dt.Adam(net.parameters(), 0.01)).step_in_backward()
+
+        def step():
+            net(1).backward()
+            opt.step()
+
+        torch.compiler.reset()
+        step = torch.compile(step, backend=lambda g, _: graphs.append(g) or g) if compiled else step
+        step(), step()
+        return net.state_dict(), len(graphs)
+
+    (actual, graphs), (expected, _) = run(True), run(False)
+    assert_close(actual, expected, **EXACT)
+    assert graphs == 1

@@ -3,6 +3,7 @@
 import os
 import platform
 import shutil
+import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -15,7 +16,7 @@ import downslope as ds
 from downslope import _threads
 from downslope.linear import LinearClassifier
 from downslope.linear._threads import in_threads, serial_blas
-from support import IMPORTS, everything, linux, run_python, state_arrays, torch
+from support import IMPORTS, everything, linux, posix, run_python, state_arrays, torch
 
 BIG_STEP = "ds.Adam(np.ones(1 << 20)).step(np.ones(1 << 20))"
 
@@ -115,6 +116,8 @@ def test_the_floating_point_mode_does_not_leak():
     ],
 )
 def test_a_forked_child_steps_with_a_helper_of_its_own(before):
+    if "torch" in before:
+        pytest.importorskip("torch")
     code = f"""
         import os, signal
         {before}
@@ -217,6 +220,8 @@ def test_overlapping_fits_restore_the_threads_of_blas():
         return {info["num_threads"] for info in blas.info()}
 
     blas = threadpoolctl.ThreadpoolController().select(user_api="blas")
+    if not blas.info():
+        pytest.skip("threadpoolctl sees no BLAS, as with Apple's Accelerate")
     with blas.limit(limits=2):
         first, second = serial_blas(), serial_blas()
         first.__enter__()
@@ -281,3 +286,76 @@ def test_our_thread_count_is_ours_alone():
     for absurd in (0, 10**6, 1.5):
         with pytest.raises((TypeError, ValueError), match="n must be"):
             ds.set_num_threads(absurd)
+
+
+def test_a_fit_where_threadpoolctl_sees_no_blas():
+    code = """
+        threadpoolctl.ThreadpoolController._load_libraries = lambda self: None
+        X = np.random.default_rng(0).standard_normal((300, 5))
+        print(ds.linear.Ridge(1e-9).fit(X, X @ np.arange(1, 6)).coef_.round(3))
+    """
+    assert run_python(code, imports=f"import threadpoolctl; {IMPORTS}") == "[1. 2. 3. 4. 5.]"
+
+
+@posix
+@pytest.mark.parametrize(
+    "work",
+    [
+        "opt.step(w)",
+        "projecting.step(w)",
+        "opt.step(np.ones(2 << 20)[::2])",
+        "ds.linear.LinearClassifier().fit(X, X[:, 0] > X[:, 1] ** 2)",
+    ],
+)
+def test_the_process_may_exit_while_a_daemon_thread_works(work):
+    code = f"""
+        import threading, time, types
+        w, X = np.ones(1 << 20), np.random.default_rng(0).standard_normal((20_000, 20))
+        opt, begun = ds.Adam(w), threading.Event()
+        projecting = ds.SGD(w.copy(), project=types.SimpleNamespace(project=np.abs))
+
+        class Slow:  # Keeps the shutdown going until the thread has asked for the GIL.
+            def __del__(self, sleep=time.sleep):
+                sleep(0.2)
+
+        def work():
+            while True:
+                {work}
+                begun.set()
+
+        threading.Thread(target=work, daemon=True).start()
+        begun.wait()
+        __import__("sys").slow = Slow()
+        print("leaving")
+    """
+    assert run_python(code) == "leaving"
+
+
+@pytest.mark.memory
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
+def test_freed_memory_is_kept_only_on_request():
+    code = """
+        import resource
+
+        def faults():
+            before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+            bytearray(64 << 20)
+            return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+
+        usual = min(faults() for _ in range(3))
+        print(usual >= 32, ds.keep_freed_memory(), min(faults() for _ in range(3)))
+    """
+    assert run_python(code) == "True True 0"
+
+
+@linux
+@pytest.mark.memory
+def test_another_allocator_is_left_alone(tmp_path):
+    if not (compiler := shutil.which("cc")):
+        pytest.skip("needs a C compiler")
+    (tmp_path / "own.c").write_text("unsigned long malloc_usable_size(void* p) { return 0; }")
+    subprocess.run(
+        [compiler, "-shared", "-fPIC", "own.c", "-o", "own.so"], cwd=tmp_path, check=True
+    )
+    code = "print(ds.keep_freed_memory())"
+    assert run_python(code, LD_PRELOAD=str(tmp_path / "own.so")) == "False"

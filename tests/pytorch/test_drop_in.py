@@ -225,7 +225,7 @@ def test_sparse_adam_refuses_a_dense_gradient_and_averages_every_row():
 )
 @pytest.mark.parametrize("layout", ["C", "reversed"])
 def test_equal_to_the_numpy_classes_in_any_layout(name, keywords, layout, rng, monkeypatch):
-    monkeypatch.setattr(dt._tensors, "_multiplies_bfloat16", lambda: False)
+    monkeypatch.setattr(dt._peers.pytorch, "multiplies_bfloat16", lambda: False)
     array = rng.standard_normal((6, 4) if name == "Muon" else (6, 4, 3))
     tensor = torch.from_numpy(array.copy("C" if layout == "C" else "F"))
     keywords = keywords | {"lr": 0.1, "weight_decay": 0.1, "average": ds.EMA(0.5)}
@@ -243,7 +243,7 @@ def test_muon_in_bfloat16_is_as_near_as_pytorchs(monkeypatch):
     info = next(info for info in INFOS if info.name == "Muon")
 
     def moved(library, narrow):
-        monkeypatch.setattr(dt._tensors, "_multiplies_bfloat16", lambda: narrow)
+        monkeypatch.setattr(dt._peers.pytorch, "multiplies_bfloat16", lambda: narrow)
         opt = library.Muon([torch.zeros(40, 100, requires_grad=True)], 1.0)
         return train(info, opt, range(3))[0].detach()
 

@@ -157,7 +157,7 @@ def test_sets_and_losses(seed, isa):
 
 @seeds
 def test_minimize(seed):
-    rng, ran, solved = np.random.default_rng(seed), 0, 0
+    rng, ran = np.random.default_rng(seed), 0
     for _ in range(250):
         shape, scale, fault = some_shape(rng)[:2], pick(rng, [1, 1e-200, 1e200, 0]), rng.random()
 
@@ -183,9 +183,31 @@ def test_minimize(seed):
             ran += 1
             if result.success:
                 assert np.isfinite([result.fun, *result.x.flat]).all()
-                solved += np.allclose(result.x, 1, atol=1e-3) and result.x.size > 0
     assert ran > 50
-    assert solved > 2
+
+
+@seeds
+def test_minimize_solves_every_problem_whose_only_oddity_is_its_start(seed):
+    """The least of ‖x - 1‖² under one linear constraint has a closed form."""
+    rng = np.random.default_rng(seed)
+    for _ in range(60):
+        shape = pick(rng, [(), (1,), (3,), (7, 2), (65,)])
+        start = np.array(
+            3 * rng.random(shape), pick(rng, ["f4", ">f8", "f2", "g", "i1", "u8", "?"])
+        )
+        start = pick(rng, [start, start.tolist(), np.array(start, order="F")])
+        kind, total = pick(rng, [None, ds.Equality, ds.Inequality]), rng.uniform(-3, 3)
+        result = ds.minimize(
+            lambda x: (np.sum((x - 1) ** 2), 2 * (x - 1)),
+            start,
+            jac=True,
+            method=pick(rng, ["auto", "lbfgs", "cg", "newton", "sqp"]),
+            constraints=kind(lambda x, total=total: x.sum() - total, np.ones_like) if kind else (),
+        )
+        share = total / np.prod(shape)
+        expected = {None: 1, ds.Equality: share, ds.Inequality: min(share, 1)}[kind]
+        assert result.success
+        assert_allclose(result.x, np.full(shape, expected), atol=1e-5)
 
 
 @seeds

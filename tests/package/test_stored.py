@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose
 import downslope as ds
 import stored_samples
 
-DATA = Path(__file__).parent / "data"
+DATA = Path(__file__).parents[1] / "data"
 SAMPLES = {name: (make, use) for name, make, use in stored_samples.samples()}
 
 
@@ -84,6 +84,14 @@ def test_a_checkpoint_of_format_2_opens():
     assert_allclose(arrays["exp_avg_sq"], 0.001999 * gradient**2, rtol=0.25)
     assert_allclose(arrays["master_float32"], 1 - 2e-4 * np.sign(gradient), atol=1e-5)
     assert_allclose(opt.params["z"], 1 - 2e-4 * np.array([1, 1j, -1]), atol=1e-6)
+
+
+def test_a_checkpoint_of_format_3_opens():
+    (opt := stored_samples.spiked_optimizer(None, steps=0)).load(DATA / "format-3.npz")
+    arrays, gradient = opt.state_dict()["parameters"][0]["arrays"], stored_samples.spiked_gradient()
+    # The widest levels are the powers of two.
+    assert abs(np.log2(arrays["exp_avg"] / (0.1 * gradient))).max() < 1
+    assert abs(np.log2(arrays["exp_avg_sq"] / (1e-3 * gradient**2))).max() < 1
 
 
 def test_the_objects_of_the_first_sample():

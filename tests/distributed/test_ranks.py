@@ -14,7 +14,9 @@ MPIEXEC = (TOOLS / "mpiexec", "-n", "2")
 
 
 def launch(*command):
-    environment = {"PYTHONPATH": str(TESTS), "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    environment = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    paths = str(TESTS.parent), os.environ.get("PYTHONPATH")
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     done = subprocess.run(
         command, capture_output=True, text=True, timeout=200, env=os.environ | environment
     )
