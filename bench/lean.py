@@ -59,6 +59,7 @@ def train_a_stack(dtype, keywords, in_backward):
 def peak_memory():
     runs = {
         "torch.optim.AdamW, fused": ("float32", None, False),
+        "the same, bfloat16 weights and state": ("bfloat16", None, False),
         "int8 state": ("float32", INT8, False),
         "int8 state, step_in_backward": ("float32", INT8, True),
         "the same, bfloat16 weights": ("bfloat16", INT8, True),
@@ -106,7 +107,7 @@ def finetune(steps, dtype, clip, keywords, keep_memory=False):
         return *times, peak, trainer.evaluate()["eval_loss"]
 
 
-def finetuning(steps=60):
+def finetuning(steps=30):
     lean, early = {"optimizer_options": INT8}, {"step_in_backward": True}
     # Emulated bfloat16 products take most of a minute for each step.
     has_bfloat16 = ds.torch._peers.pytorch.multiplies_bfloat16()
@@ -120,6 +121,7 @@ def finetuning(steps=60):
         "int8 state, step_in_backward, no clipping": (steps, "float32", 0, lean | early),
     }
     if has_bfloat16:
+        runs["transformers.Trainer, bfloat16 weights"] = steps, "bfloat16", 1, None
         runs["int8 state, bfloat16 weights"] = steps, "bfloat16", 1, lean
     yield (
         "trainer",

@@ -162,3 +162,9 @@ def leave_gloo(message):
     torch.distributed.barrier()
     print(message, flush=True)
     os._exit(0)
+
+
+def skip_if_pytorch_lacks(name):
+    """For an optimizer that PyTorch's oldest release does not have."""
+    if name == "Muon" and not hasattr(torch.optim, name):
+        pytest.skip("Muon needs PyTorch 2.9")

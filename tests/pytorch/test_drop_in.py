@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 import downslope as ds
 import downslope.torch as dt
-from support import through_a_file
+from support import skip_if_pytorch_lacks, through_a_file
 
 with warnings.catch_warnings(action="ignore"):
     from torch.testing._internal import common_optimizers as cases
@@ -225,6 +225,7 @@ def test_sparse_adam_refuses_a_dense_gradient_and_averages_every_row():
 )
 @pytest.mark.parametrize("layout", ["C", "reversed"])
 def test_equal_to_the_numpy_classes_in_any_layout(name, keywords, layout, rng, monkeypatch):
+    skip_if_pytorch_lacks(name)
     monkeypatch.setattr(dt._peers.pytorch, "multiplies_bfloat16", lambda: False)
     array = rng.standard_normal((6, 4) if name == "Muon" else (6, 4, 3))
     tensor = torch.from_numpy(array.copy("C" if layout == "C" else "F"))
@@ -240,6 +241,7 @@ def test_equal_to_the_numpy_classes_in_any_layout(name, keywords, layout, rng, m
 
 
 def test_muon_in_bfloat16_is_as_near_as_pytorchs(monkeypatch):
+    skip_if_pytorch_lacks("Muon")
     info = next(info for info in INFOS if info.name == "Muon")
 
     def moved(library, narrow):

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import downslope as ds
 import downslope.torch as dt
-from support import through_a_file
+from support import skip_if_pytorch_lacks, through_a_file
 
 EXACT = {"rtol": 0, "atol": 0}
 
@@ -60,6 +60,7 @@ def train(name, keywords, in_backward, accumulate=1, dtype=torch.float32):
     ],
 )
 def test_the_same_bits_as_the_ordinary_loop(name, keywords, dtype, accumulate):
+    skip_if_pytorch_lacks(name)
     *early, early_info = train(name, keywords, True, accumulate, dtype)
     *usual, info = train(name, keywords, False, accumulate, dtype)
     assert_close(early, usual, **EXACT)

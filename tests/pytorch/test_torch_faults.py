@@ -97,6 +97,7 @@ def test_lazily_negated_weights_and_state():
 
 
 @pytest.mark.parametrize("layout", [torch.Tensor.clone, lambda g: g.t().contiguous().t()])
+@pytest.mark.skipif(not hasattr(torch.Tensor, "grad_dtype"), reason="needs PyTorch 2.10")
 def test_a_float32_gradient_of_bfloat16_weights_keeps_its_digits(layout):
     w = ones(2, 3, dtype=torch.bfloat16)
     w.grad_dtype = None

@@ -129,7 +129,7 @@ for make in (dt.NAdam, dt.ASGD, dt.Rprop, dt.Lion, partial(dt.Adagrad, rowwise=T
         net, resumed := make(net.parameters()), get_optimizer_state_dict(net, opt)
     )
     torch.testing.assert_close(train(net, resumed, steps=range(3, 6)), expected)
-for make in (dt.Adafactor, dt.LAMB, dt.Muon):
+for make in (dt.Adafactor, dt.LAMB, *[dt.Muon] * hasattr(torch.optim, "Muon")):
     with pytest.raises(ValueError, match=f"sharded along an axis over which {make.__name__} sums"):
         train(net, make([net[0].weight]))
 
