@@ -20,6 +20,7 @@ from bench import (
     rules,
     solvers,
     steps,
+    time_to_loss,
     training,
 )
 from bench.harness import Missing, measure
@@ -36,6 +37,7 @@ WORKLOADS = [
         regression,
         training,
         convergence,
+        time_to_loss,
         lean,
         ranks,
     )

@@ -150,7 +150,7 @@ def train_a_transformer(seed, steps=500, **keywords):
         ("resid_pdrop", "embd_pdrop", "attn_pdrop", "bos_token_id", "eos_token_id"), 0
     )
     model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes, **plain))
-    ((optimizer, scheduler),) = convergence.optimizers("AdamW", model, 3e-3, steps, **keywords)
+    optimizer, scheduler = convergence.optimizer_of("AdamW", model, 3e-3, steps, **keywords)
     for batch in rows[512:][: 16 * steps].split(16):
         model(batch, labels=batch).loss.backward()
         optimizer.step()

@@ -176,6 +176,34 @@ def read_narrow_state(name, opt):
     return narrow_optimizer(name, None, opt.state_dict()).state_dict()["parameters"][0]["arrays"]
 
 
+FORMAT_3_RULES = {
+    "SOAP": ("SOAP", {"precondition_frequency": 2}),
+    "MuonAdamW": ("MuonAdamW", {}),
+    "Prodigy": ("Prodigy", {"d0": 0.1}),
+    "restrained": ("AdamW", {"cautious": True, "clip_update": 0.5}),
+}
+
+
+def format_3_optimizer(label):
+    name, own = FORMAT_3_RULES[label]
+    opt = getattr(ds, name)(
+        {"W": np.sin(np.arange(6.0) ** 2).reshape(2, 3), "b": np.ones(3)}, 0.1, **own
+    )
+    opt.note = "an attribute of the user's"
+    step_arrays(opt)
+    return opt
+
+
+def format_3_torch_optimizer(label, state=None):
+    import torch
+
+    name, own = FORMAT_3_RULES[label]
+    weights = torch.arange(6.0).double().square().sin().view(2, 3).requires_grad_()
+    opt = getattr(ds.torch, name)([weights], 0.1, **own)
+    opt.load_state_dict(state) if state else step_tensors(opt)
+    return opt
+
+
 def read_lean_state(state):
     """Without a step, whose stochastic rounding may differ between releases."""
     if "param_groups" in state:
@@ -194,6 +222,10 @@ def later_torch_optimizer(name, state=None):
         opt.train()
     opt.load_state_dict(state) if state else step_tensors(opt)
     return opt
+
+
+def comparison():
+    return ds.compare(lambda *_: 1.0, {"SGD": ds.SGD}, 1, rates=[0.5], progress=False)
 
 
 def read_result(result):
@@ -368,6 +400,15 @@ def samples():
     for prefix, make in (("", lean_optimizer), ("torch ", lean_torch_optimizer)):
         yield f"{prefix}lean", make, lambda opt: read_lean_state(opt.state_dict())
         yield f"{prefix}lean state", lambda make=make: make().state_dict(), read_lean_state
+    for label in FORMAT_3_RULES:
+        yield f"new {label}", partial(format_3_optimizer, label), step_arrays
+        yield f"torch new {label}", partial(format_3_torch_optimizer, label), step_tensors
+        yield (
+            f"torch new {label} state",
+            lambda n=label: format_3_torch_optimizer(n).state_dict(),
+            lambda state, n=label: step_tensors(format_3_torch_optimizer(n, state)),
+        )
+    yield "comparison", comparison, lambda report: [report.rows[0]["rate"], len(report.runs)]
     yield "spiked", spiked_optimizer, lambda opt: read_spiked_state(opt.state_dict())
     for name in ("RMSProp", "Adam"):
         yield f"narrow {name}", partial(narrow_optimizer, name), partial(read_narrow_state, name)

@@ -45,12 +45,22 @@ RULES |= {
     "adafactor": (ds.Adafactor, {}),
     "lamb": (ds.LAMB, {}),
     "muon": (ds.Muon, {}),
+    "muon-adamw": (ds.MuonAdamW, {}),
+    "soap": (ds.SOAP, {"precondition_frequency": 3, "max_precond_dim": 100}),
+    "prodigy": (ds.Prodigy, {"d0": 1e-3}),
+    "cautious": (ds.AdamW, {"cautious": True}),
+    "stable": (ds.Adam, {"clip_update": 1, "amsgrad": True}),
+    "cautious-lion": (ds.Lion, {"cautious": True}),
 }
 # The shared keywords that a rule refuses. "set" is any but a box.
 REFUSED = {
     "asgd": {"state_dtype"},
     "rprop": {"l1", "set", "schedule"},
     "muon": {"l1", "set", "vector"},
+    **{
+        rule: {"l1", "set"}
+        for rule in ("muon-adamw", "soap", "prodigy", "cautious", "cautious-lion")
+    },
     "schedule-free": {"l1", "project", "set", "average"},
 }
 

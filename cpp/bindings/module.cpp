@@ -51,6 +51,7 @@ PYBIND11_MODULE(_core, module) {
   bind_quadratic(module);
   bind_watch(module);
   bind_torch_shortcut(module);
+  bind_preconditioners(module);
   bind_matrix(module);
   bind_linear(module);
   bind_working_set(module);

@@ -9,6 +9,7 @@ void bind_regions(pybind11::module_& module);
 void bind_plan(pybind11::module_& module);
 void bind_shortcut(pybind11::module_& module);
 void bind_torch_shortcut(pybind11::module_& module);
+void bind_preconditioners(pybind11::module_& module);
 void bind_codecs(pybind11::module_& module);
 void bind_losses(pybind11::module_& module);
 void bind_vectors(pybind11::module_& module);

@@ -26,6 +26,11 @@ void Plan::refuse_if_busy() const {
   if (busy_) throw std::runtime_error("step was called from inside a step of the same optimizer");
 }
 
+void Plan::set_hooks(py::object transform, py::object take_totals) {
+  refuse_if_busy();
+  std::swap(transform_, transform), std::swap(take_totals_, take_totals);
+}
+
 void Plan::bind(std::size_t index, py::object slot) {
   refuse_if_busy();
   const Slot* const old = std::exchange(slots_.at(index), slot.cast<Slot*>());
@@ -90,7 +95,7 @@ void Plan::check_unchanged() const {
 
 Handles Plan::held() const {
   Handles all(slot_objects_.begin(), slot_objects_.end());
-  all.insert(all.end(), {convert_, reduce_});
+  all.insert(all.end(), {convert_, reduce_, transform_, take_totals_});
   return all;
 }
 
@@ -127,7 +132,9 @@ class Plan::Busy {
     plan.values_ = plan.chunks_ = 0;
     plan.stepping_.clear();
     plan.settling_.clear();
-    for (auto* list : {&plan.taken_, &plan.projecting_, &plan.transforming_, &plan.lazy_}) {
+    plan.totalling_.clear();
+    plan.transforming_.clear();
+    for (auto* list : {&plan.taken_, &plan.projecting_, &plan.lazy_}) {
       list->clear();
     }
   }
@@ -158,9 +165,15 @@ void Plan::add(std::size_t index, py::object gradient) {
   const bool lazy = slot.is_lazy(), averages = job.average && job.group->average_weight != 0;
   const bool settles = idle ? averages && !lazy : !!job.proposal;
   if (lazy) lazy_.push_back(&slot);
-  if (!idle && step_kernels().rules[job.rule].trial == Trial::transform) {
-    if (!slot.transform_) throw py::value_error("the rule needs a transform");
-    transforming_.push_back(&slot);
+  const Trial trial = idle ? Trial::none : step_kernels().rules[job.rule].trial;
+  if (trial == Trial::transform) {
+    if (!transform_ || !job.direction) throw py::value_error("the rule needs a transform");
+    transforming_.push_back(index);
+  } else if (trial == Trial::totals) {
+    if (!take_totals_ || double(slot.stride_) != job.group->settings[kStrideSetting]) {
+      throw py::value_error("the rule needs totals");
+    }
+    totalling_.push_back(&job);
   }
   if (!idle) stepping_.push_back(&job);
   if (!idle && settles) projecting_.push_back(&slot);
@@ -221,13 +234,40 @@ void Plan::check_range(Slot& slot, const Pass& pass) {
                         "changed. Rescale the loss, or use state_dtype=None");
 }
 
-// It changes no weight and no state, so a transform may raise.
+// It changes no weight, so a transform may raise.
 void Plan::transform_directions(const Pass& pass) {
   {
     const ReleaseGil release(values_);
     step_kernels().find_directions(pass);
   }
-  for (const Slot* slot : transforming_) call_python(slot->transform_);
+  const auto is_due = std::make_shared<bool>(true);  // The hook could keep the function.
+  const py::cpp_function step_inner_rules([this, weak = std::weak_ptr(is_due)] {
+    const std::shared_ptr<bool> due = weak.lock();
+    if (!due || !std::exchange(*due, false)) throw std::runtime_error("no inner step is due");
+    std::vector<Job*> jobs;
+    for (const std::size_t index : transforming_) {
+      if (Job* const job = slots_[index]->inner_job()) jobs.push_back(job);
+    }
+    Pass inner = pass_over(jobs);
+    inner.track_step = false;
+    const ReleaseGil release(values_);
+    step_kernels().sweep(inner);
+  });
+  call_python(transform_, transforming_, step_inner_rules);
+  for (const Slot* slot : taken_) slot->check_unchanged();
+}
+
+// Every rank has to take part, even one with no gradient.
+void Plan::take_totals(Pass pass) {
+  pass.jobs = totalling_.data(), pass.job_count = totalling_.size();
+  std::array<double, 3> totals{};
+  {
+    const ReleaseGil release(values_);
+    const Tally sums = step_kernels().add_up(pass);
+    totals = {sums.gradient.plain, sums.step.plain, 0};
+  }
+  if (!reduce_.is_none()) totals = call_python(reduce_, totals).cast<decltype(totals)>();
+  call_python(take_totals_, totals[0], totals[1]);
   for (const Slot* slot : taken_) slot->check_unchanged();
 }
 
@@ -273,6 +313,7 @@ Plan::Outcome Plan::run() {
   if (!outcome.dropped) {
     for (Slot* slot : taken_) check_range(*slot, pass);
     if (!transforming_.empty()) transform_directions(pass);
+    if (take_totals_ && !take_totals_.is_none()) take_totals(pass);
     {
       const ReleaseGil release(values_);
       for (Slot* slot : lazy_) slot->catch_up_for_step();
@@ -298,7 +339,9 @@ Plan::Outcome Plan::run() {
 
 void Plan::update(std::size_t index, py::object gradient) {
   if (!slots_.at(index)) throw py::value_error("that parameter is not bound");
-  if (looks_first()) throw py::value_error("a norm is needed before any parameter can step");
+  if (looks_first() || (take_totals_ && !take_totals_.is_none())) {
+    throw py::value_error("a sum over all gradients is needed before any parameter can step");
+  }
   const Busy busy(*this);
   add(index, std::move(gradient));
   const Outcome outcome = run();
@@ -363,7 +406,9 @@ void bind_plan(py::module_& module) {
       .def(py::init<std::string, py::array, py::object, const std::string&,
                     const std::vector<py::object>&, py::array, std::uint64_t, py::object,
                     py::object, py::object, py::object>())
-      .def("bind_transform", &Slot::bind_transform)
+      .def("bind_direction", &Slot::bind_direction)
+      .def("bind_totals", &Slot::bind_totals)
+      .def("bind_inner_rule", &Slot::bind_inner_rule)
       .def("bind_master", &Slot::bind_master)
       .def("limit_gradient", &Slot::limit_gradient)
       .def("expect_axes", &Slot::expect_axes)
@@ -371,6 +416,7 @@ void bind_plan(py::module_& module) {
 
   py::class_<Plan>(module, "Plan", collected<Plan>())
       .def(py::init<std::size_t, py::function, OnNonfinite, double, bool, py::object>())
+      .def("set_hooks", &Plan::set_hooks)
       .def("bind", &Plan::bind)
       .def("move_weights", &Plan::move_weights)
       .def("check_disjoint", &Plan::check_disjoint)

@@ -19,6 +19,11 @@ class Plan {
   Plan(std::size_t size, py::function convert, OnNonfinite on_nonfinite, double clip_norm,
        bool track, py::object reduce);
 
+  // For rules with a transform: transform(indices, step_inner_rules) changes the directions of
+  // those parameters in place, and calls the latter once if they have inner rules. For rules with
+  // totals: take_totals(first, second) may change the groups' settings. Both come before the sweep.
+  void set_hooks(py::object transform, py::object take_totals);
+
   void bind(std::size_t index, py::object slot);  // None unbinds. Its gradient must then be None.
   void move_weights(std::size_t index, py::array weights);
   void check_disjoint();  // Raises if two bound arrays share memory. `step` calls it too.
@@ -75,6 +80,7 @@ class Plan {
   [[noreturn]] void raise_nonfinite(const std::string& names) const;
   void check_range(Slot& slot, const Pass& pass);
   void transform_directions(const Pass& pass);
+  void take_totals(Pass pass);
   std::exception_ptr run_user_projections();
 
   std::vector<Slot*> slots_;  // Null where none is bound.
@@ -85,7 +91,7 @@ class Plan {
   OnNonfinite on_nonfinite_;
   double clip_norm_;
   bool track_;
-  py::object reduce_;
+  py::object reduce_, transform_, take_totals_;
   std::vector<Written> written_;    // Sorted and disjoint, unless `rebound_`.
   std::vector<const Slot*> added_;  // Bound since then, where none was.
   bool rebound_ = false;
@@ -93,8 +99,9 @@ class Plan {
 
   // Reused from step to step.
   std::vector<py::object> gradients_;
-  std::vector<Job*> stepping_, settling_;
-  std::vector<Slot*> taken_, projecting_, transforming_, lazy_;
+  std::vector<Job*> stepping_, settling_, totalling_;
+  std::vector<std::size_t> transforming_;
+  std::vector<Slot*> taken_, projecting_, lazy_;
   std::size_t values_ = 0, chunks_ = 0;  // That the jobs cover.
   std::vector<Tally> tallies_;
   Workspace workspace_;

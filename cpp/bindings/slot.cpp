@@ -3,6 +3,7 @@
 #include <pybind11/stl.h>
 
 #include <algorithm>
+#include <utility>
 
 #include "bindings/buffers.h"
 
@@ -94,9 +95,41 @@ void Slot::bind_factors(const py::object* state, bool columns) {
                   .column_sums = scratch_.get() + rows + all_columns};
 }
 
-void Slot::bind_transform(py::object direction, py::object transform) {
+void Slot::bind_direction(py::object direction) {
   job.direction = bind(direction, real_element(job.is_double), layout_.size());
-  transform_ = std::move(transform);
+}
+
+void Slot::bind_totals(const py::object& first, const py::object& second, std::size_t stride) {
+  stride_ = std::max<std::size_t>(stride, 1);
+  const std::size_t size = (layout_.size() + stride_ - 1) / stride_;
+  job.inner[0] = {bind(first, real_element(job.is_double), size)};
+  job.inner[1] = {bind(second, real_element(job.is_double), size)};
+}
+
+void Slot::bind_inner_rule(const std::string& rule, const py::object& first,
+                           const py::object& second) {
+  const int index = find_by_name(step_kernels().rules, step_kernels().rule_count, rule);
+  const RuleInfo& info = step_kernels().rules[index];
+  if (!job.direction || info.states != 2 || info.trial != Trial::none) {
+    throw py::value_error("that is no inner rule for " + name_);
+  }
+  const std::size_t own_width = std::exchange(job.code_width, 0);
+  job.inner[0] = bind_state(first, true), job.inner[1] = bind_state(second, true);
+  inner_code_width_ = std::exchange(job.code_width, own_width), inner_rule_ = index;
+}
+
+Job* Slot::inner_job() {
+  if (!inner_rule_) return nullptr;
+  inner_group_ = {};
+  std::copy_n(job.group->settings, kMostSettings, inner_group_.settings);
+  inner_group_.lr = inner_group_.decoupled_decay = -1, inner_group_.clip_value = INFINITY;
+  Job& inner = inner_job_ = {};
+  inner.group = &inner_group_, inner.rule = *inner_rule_, inner.is_double = job.is_double;
+  inner.weights = inner.gradient = {job.direction};
+  inner.state[0] = job.inner[0], inner.state[1] = job.inner[1],
+  inner.code_width = inner_code_width_;
+  inner.clock = job.clock, inner.seed = job.seed, inner.count = job.count;
+  return &inner;
 }
 
 void Slot::bind_projection(const py::object& project, const py::object& proposal,
@@ -168,7 +201,7 @@ void Slot::move_weights(py::array weights) {
 
 Handles Slot::held() const {
   Handles all(owners_.begin(), owners_.end());
-  all.insert(all.end(), {weights_, user_projection_, transform_});
+  all.insert(all.end(), {weights_, user_projection_});
   return all;
 }
 

@@ -20,8 +20,16 @@ class Slot {
        const std::vector<py::object>& state, py::array clock, std::uint64_t seed,
        py::object average, py::object project, py::object proposal, py::object metric);
 
-  // For a rule with a transform: a function that changes `direction` in place.
-  void bind_transform(py::object direction, py::object transform);
+  // For a rule with a transform: the array that the plan's hook changes in place.
+  void bind_direction(py::object direction);
+
+  // The two states of Trial::totals, each with a value for every `stride`th entry.
+  void bind_totals(const py::object& first, const py::object& second, std::size_t stride);
+
+  // A rule of two states that steps the direction in the middle of its transform, from zero and at
+  // a rate of -1. So the direction becomes that rule's step.
+  void bind_inner_rule(const std::string& rule, const py::object& first, const py::object& second);
+  Job* inner_job();  // For this step, or null if there is no such rule.
 
   // For 16-bit weights: the low bits of bfloat16 ones, or float16 ones in float32.
   void bind_master(const py::array& master);
@@ -90,7 +98,12 @@ class Slot {
   std::vector<py::object> owners_;  // Of the memory that `job` points to.
   std::vector<Extent> extents_;
   std::optional<Region> region_;
-  py::object user_projection_, transform_;
+  py::object user_projection_;
+  std::size_t stride_ = 0;  // Of the totals.
+  std::optional<int> inner_rule_;
+  std::size_t inner_code_width_ = 0;
+  Group inner_group_{};
+  Job inner_job_{};
   std::unique_ptr<double[]> scratch_;
   DistinctRows rows_;
   bool has_rows_ = false;

@@ -10,14 +10,18 @@ namespace downslope::DOWNSLOPE_ISA {
 // The chunks of one job that fall to one task.
 struct Share {
   size_t first, last;
-  Tally* tallies;  // Indexed by the job's own chunk numbers.
-  bool in_cache;   // See kMostCachedValues.
+  Tally* tallies;             // Indexed by the job's own chunk numbers.
+  bool in_cache;              // See kMostCachedValues.
+  const Job* next = nullptr;  // The job that this thread will start on then, if any.
 };
 
 constexpr size_t kJobOverhead = 128;  // What starting on an array costs, in values.
 
 // A pass over no more than this fits in the last cache of most CPUs, with its state.
 constexpr size_t kMostCachedValues = 3 << 19;
+
+// The hardware's prefetcher has to learn each array afresh, which tells on shorter ones than this.
+constexpr size_t kLongRun = 1 << 15;
 
 DOWNSLOPE_INLINE Tally operator+(Tally a, Tally b) {
   return {a.gradient + b.gradient, a.step + b.step};
@@ -55,8 +59,10 @@ Tally each_share(const Pass& pass, bool tallied, Body body) {
         if (place >= start + job.count) return job_chunks;
         return place <= start ? 0 : (place - start + kChunk / 2) / kChunk;
       };
-      const Share share{chunk_at(begin), chunk_at(end), pass.tallies + job.first_chunk,
-                        cost <= kMostCachedValues};
+      const bool goes_on = j + 1 < pass.job_count && start + job.count + kJobOverhead < end;
+      const bool in_cache = cost <= kMostCachedValues && (job.count >= kLongRun || cost < kLongRun);
+      const Share share{chunk_at(begin), chunk_at(end), pass.tallies + job.first_chunk, in_cache,
+                        goes_on && !in_cache ? pass.jobs[j + 1] : nullptr};
       if (share.first < share.last) own(job, share);
     }
   });

@@ -159,16 +159,17 @@ void update_factors(const Pass& pass, const Job& job, const Rule& rule, int work
 }
 
 // Finds the rule's direction on some chunks of a dense job, and changes no state. It is stored for
-// a transform. Otherwise each tally takes the squares of the weights, and those of the direction.
+// a transform. Otherwise each tally takes the squares of the weights and of the direction, or of
+// the rule's own two terms.
 template <class T, class Rule>
 void try_share(const Pass& pass, const Job& job, const Rule rule, const Share share) {
   constexpr int kStates = Rule::kInfo.states;
   constexpr bool kHasFactors = Rule::kInfo.factors != Factors::none;
   constexpr bool kStores = Rule::kInfo.trial == Trial::transform;
-  const Stream<T> weights{job.weights}, states[] = {{job.state[0]}, {job.state[1]}};
+  const Stream<T> weights{job.weights}, states[] = {{job.state[0]}, {job.state[1]}, {job.state[2]}};
   const Given<T> factors(job, Rule::kInfo.factors);
   PreparedGradient<T> gradient(pass, job);
-  Spare<T> spare_weights, spare_state[2], spare, own;
+  Spare<T> spare_weights, spare_state[kMostStates], spare, own, other;
   for (size_t chunk = share.first; chunk < share.last; ++chunk) {
     Tally tally{};
     const size_t end = min(job.count, (chunk + 1) * kChunk);
@@ -179,12 +180,19 @@ void try_share(const Pass& pass, const Job& job, const Rule rule, const Share sh
       const T* const given = kHasFactors ? factors.load(at, n, spare.values) : w;
       const T* const s = kStates > 0 ? states[0].load(stretch, spare_state[0].values) : w;
       const T* const r = kStates > 1 ? states[1].load(stretch, spare_state[1].values) : w;
+      const T* const t = kStates > 2 ? states[2].load(stretch, spare_state[2].values) : w;
       T* const out = kStores ? static_cast<T*>(job.direction) + at : own.values;
+      constexpr bool kHasTerms = requires(T x) { rule.terms(x, x, x, x, x, x); };
       each(n, [&](size_t i) DOWNSLOPE_LAMBDA {
         T first = s[i], second = r[i];
-        out[i] = rule.direction(g[i], first, second, Site<T>{w[i], given[i]}).step;
+        if constexpr (kHasTerms) {
+          rule.terms(g[i], first, second, t[i], other.values[i], out[i]);
+        } else {
+          out[i] = rule.direction(g[i], first, second, Site<T>{w[i], given[i]}).step;
+        }
       });
-      if (!kStores) tally = tally + Tally{squares_of(w, n), squares_of(own.values, n)};
+      if (!kStores)
+        tally = tally + Tally{squares_of(kHasTerms ? other.values : w, n), squares_of(out, n)};
     });
     if (!kStores) share.tallies[chunk] = tally;
   }

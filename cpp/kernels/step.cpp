@@ -2,7 +2,7 @@
 #include "kernels/catch_up.h"
 #include "kernels/lean_sweep.h"
 #include "kernels/reducing_rules.h"
-#include "kernels/reductions.h"
+#include "kernels/totals.h"
 #include "runtime/float_mode.h"
 
 namespace downslope::DOWNSLOPE_ISA {
@@ -58,6 +58,17 @@ bool is_direct(const Pass& pass, const Job& job, const RuleInfo& rule) {
          !pass.track_step && !pass.track_gradient;
 }
 
+// The part that the inner loop's own prefetching comes too late for.
+void prefetch_start_of(const Job& job) {
+  const void* const arrays[] = {job.gradient.data, job.weights.data, job.state[0].data,
+                                job.state[1].data};
+  for (const void* array : arrays) {
+    for (size_t byte = 0; array && byte < kPrefetchBytes; byte += 64) {
+      prefetch(address_of(array, byte));
+    }
+  }
+}
+
 template <class T>
 void sweep_directly(Job& job, const AnyRule& rule, const Stages<T>& stages, const Share share) {
   const auto sweep = [&](size_t at, size_t end) {
@@ -77,6 +88,7 @@ void sweep_directly(Job& job, const AnyRule& rule, const Stages<T>& stages, cons
   // NumPy aligns to 16 bytes, so wide accesses would straddle cache lines. The head of an array,
   // up to the first line, is therefore stepped alone, and all shares begin that much later.
   const size_t head = job.count < kChunk ? 0 : -address_of(job.weights.data) % 64 / sizeof(T);
+  if (share.next) prefetch_start_of(*share.next);
   if (share.first == 0 && head > 0) sweep(0, head);
   sweep(min(job.count, head + share.first * kChunk), min(job.count, head + share.last * kChunk));
 }
@@ -291,6 +303,15 @@ void find_directions(const Pass& pass) {
   });
 }
 
+Tally add_up(const Pass& pass) {
+  const FlushSubnormals flush;
+  return each_share(pass, true, [&](Job& job, Share share) {
+    with_rule_of(job, [&]<class Rule, class T>(const Rule& rule, T) {
+      if constexpr (Rule::kInfo.trial == Trial::totals) add_up_share<T>(pass, job, rule, share);
+    });
+  });
+}
+
 void catch_up(const Job& job, const CatchUp& rows) {
   const FlushSubnormals flush;
   const size_t values = rows.count * rows.width;
@@ -340,6 +361,7 @@ constinit const StepKernels step_kernels_table{AllRules<float>::kInfo,
                                                sweep,
                                                settle,
                                                find_directions,
+                                               add_up,
                                                catch_up,
                                                decode,
                                                encode};

@@ -10,7 +10,7 @@
 namespace downslope {
 
 constexpr int kMostStates = 3;
-constexpr int kMostSettings = 8;
+constexpr int kMostSettings = 12;
 constexpr int kMostScalars = 2;
 constexpr std::size_t kChunk = 4096;  // Values in a unit of work. No chunk spans two arrays.
 constexpr std::size_t kBlock = 64;    // Values that share a scale.
@@ -109,6 +109,8 @@ struct Job {
 
   Matrices matrices;
   void* direction;  // For Trial::transform.
+  // State that the sweep does not touch: that of Trial::totals, or of a transform's inner rule.
+  Buffer inner[2];
 
   // `count` values. If `rows` is set, they are whole rows of `width` values, and no row repeats.
   Buffer gradient;
@@ -159,7 +161,9 @@ struct CatchUp {
 
 // What a rule needs before its sweep. reducing_rules.h explains them.
 enum class Factors { none, rows, rows_and_columns };
-enum class Trial { none, norms, transform };
+enum class Trial { none, norms, transform, totals };
+
+constexpr int kStrideSetting = 3;  // Where a rule with totals has their stride.
 
 struct RuleInfo {
   const char* name;
@@ -185,6 +189,7 @@ struct StepKernels {
   Tally (*sweep)(const Pass&);
   Tally (*settle)(const Pass&);
   void (*find_directions)(const Pass&);  // Of the jobs whose rules have a transform.
+  Tally (*add_up)(const Pass&);          // Of those whose rules have totals.
   void (*catch_up)(const Job&, const CatchUp&);
   // Between floats and a buffer that has an `extra` array. `encode` rounds to the nearest.
   void (*decode)(const Buffer&, std::size_t count, float* values);

@@ -10,10 +10,12 @@ from downslope._runtime import VERSION as _VERSION
 from downslope._runtime import show_config
 from downslope._threads import get_num_threads, set_num_threads
 from downslope.averaging import EMA, SWA, Polyak
+from downslope.comparison import Comparison, compare
 from downslope.optimizers import (
     ASGD,
     LAMB,
     SGD,
+    SOAP,
     Adadelta,
     Adafactor,
     AdaGrad,
@@ -22,8 +24,10 @@ from downslope.optimizers import (
     AdamW,
     Lion,
     Muon,
+    MuonAdamW,
     NAdam,
     Optimizer,
+    Prodigy,
     RAdam,
     RMSProp,
     Rows,
@@ -55,6 +59,7 @@ __all__ = [
     "KKT",
     "LAMB",
     "SGD",
+    "SOAP",
     "SWA",
     "AdaGrad",
     "Adadelta",
@@ -62,6 +67,7 @@ __all__ = [
     "Adam",
     "AdamW",
     "Adamax",
+    "Comparison",
     "Equality",
     "History",
     "Inequality",
@@ -70,9 +76,11 @@ __all__ = [
     "Lion",
     "Monitor",
     "Muon",
+    "MuonAdamW",
     "NAdam",
     "Optimizer",
     "Polyak",
+    "Prodigy",
     "RAdam",
     "RMSProp",
     "Result",
@@ -81,6 +89,7 @@ __all__ = [
     "ScheduleFreeAdamW",
     "Status",
     "StepInfo",
+    "compare",
     "diagnostics",
     "get_num_threads",
     "init",
@@ -100,7 +109,7 @@ __all__ = [
 
 _publish(__name__, (KKT, Equality, History, Inequality, Iterate, Monitor, Result, Status))
 _publish(__name__, (get_num_threads, minimize, scipy_method, set_num_threads, show_config, train))
-_publish(__name__, (LeastSquaresResult, keep_freed_memory, least_squares))
+_publish(__name__, (Comparison, LeastSquaresResult, compare, keep_freed_memory, least_squares))
 _legacy.install()
 
 

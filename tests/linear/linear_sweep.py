@@ -79,6 +79,8 @@ class Case:
 
     def optimum(self):
         """The objective at SciPy's solution, which it finds in standard units."""
+        if self.loss in KINKED and self.l2.any():
+            return self._dual_optimum()
         means = self.X.mean(axis=0) * self.fit_intercept
         units = np.sqrt(np.mean((self.X - means) ** 2, axis=0))
         units[units == 0] = 1
@@ -89,6 +91,30 @@ class Case:
             v = solve(split, np.append(np.tile(self.l1 / units, 2), 0), self.l2 / units**2)
         w = (v[: len(units)] - v[len(units) : -1]) / units
         return self.value(w, v[-1] * self.fit_intercept - means @ w)
+
+    def _dual_optimum(self):
+        """Under an L2 penalty alone, the dual of a kinked loss is a quadratic program in a box."""
+        assert not self.l1.any()
+        ends = {"hinge": (0 * self.y, self.y), "quantile": (QUANTILE - 1, QUANTILE)}
+        ends = [self.shares * end for end in ends.get(self.loss, (-1, 1))]
+        free, n = self.l2 == 0, len(self.y)
+        scaled, target = self.X[:, ~free] / np.sqrt(self.l2[~free]), self.y - self.shift
+        unpenalized = np.vstack([self.X[:, free].T, np.ones((int(self.fit_intercept), n))])
+
+        def negative_dual(v):  # The variables are n times the multipliers, so near 1.
+            image = scaled.T @ v / n
+            return n * image @ image / 2 - v @ target, scaled @ image - target
+
+        result = optimize.minimize(
+            negative_dual,
+            np.zeros(n),
+            jac=True,
+            method="SLSQP",
+            bounds=optimize.Bounds(n * np.minimum(*ends), n * np.maximum(*ends)),
+            constraints=[optimize.LinearConstraint(unpenalized, 0, 0)] * len(unpenalized[:1]),
+            options={"ftol": 1e-12, "maxiter": 2000},
+        )
+        return -result.fun / n
 
     def _by_quasi_newton(self, split, l1, l2):
         def at(v):

@@ -15,7 +15,7 @@ from sklearn.svm import LinearSVC
 from threadpoolctl import threadpool_limits
 
 from downslope.linear import LinearClassifier, LinearRegressor
-from linear_sweep import KINKED, Case, random_case
+from linear_sweep import Case, random_case
 
 TOL = 1e-4
 SEEDS = int(os.environ.get("SWEEP_SEEDS", 60))  # `make test-sweep` asks for more.
@@ -116,10 +116,7 @@ def test_a_column_of_nanosecond_timestamps(loss, l1_ratio, shape, rng):
     plain = Case(loss, X.copy(), y, 0.01, l1_ratio, factors=np.minimum(np.arange(shape[1]), 1.0))
     X[:, 0] = 1.7e18 + 1e15 * X[:, 0]  # Its coefficient is too small to feel the penalty.
     case = Case(loss, X, y, 0.01, l1_ratio)
-    known = loss not in KINKED or l1_ratio
-    assert_optimal(
-        case, case.fit(), plain.optimum() if known else plain.objective(plain.fit(tol=1e-8))
-    )
+    assert_optimal(case, case.fit(), plain.optimum())
 
 
 @pytest.mark.parametrize("l1_ratio", [0, 1])

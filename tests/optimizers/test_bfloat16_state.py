@@ -44,7 +44,7 @@ def test_follows_the_full_precision_run(rule, dtype, isa, rng):
         for opt in optimizers:
             opt.step(gradient)
     # These turn a small error in the state into a whole step of the other sign or direction.
-    slack = 0.05 if rule in ("lion", "muon") else 0.01
+    slack = 0.05 if rule in ("lion", "muon", "muon-adamw") else 0.01
     assert np.linalg.norm(narrow - full) < slack * np.linalg.norm(full)
 
 

@@ -25,13 +25,15 @@ def model(rule="adam"):
         "b/é": np.ones(70),
         7: np.array(0.5),
     }
-    if rule in ("rowwise", "adafactor", "muon"):
+    if rule in ("rowwise", "adafactor", "muon", "soap"):
         params = {key: np.array(w, order="C", ndmin=2) for key, w in params.items()}
     plateau = ds.schedules.Plateau(0.1, patience=1)
     overrides = {
         "W": taken_by(rule, project=ds.sets.L2Ball(1, axis=0), average=ds.EMA(0.9)),
         "b/é": taken_by(rule, state_dtype="bfloat16", lr=plateau),
     }
+    if rule == "prodigy":  # It has one rate for all.
+        del overrides["b/é"]["lr"]
     lr = ds.schedules.Warmup(ds.schedules.Cosine(0.1, 10), 2)
     keywords = taken_by(rule, lr=lr, average=ds.Polyak(1), l1=0.01)
     return build(rule, params, overrides=overrides, **keywords)

@@ -188,16 +188,14 @@ def test_the_reductions_see_the_clipped_gradient(rule, rng):
 
 
 def test_ctrl_c_in_muons_products_changes_nothing(monkeypatch):
-    opt, calls = ds.Muon([np.ones((3, 2)), np.ones((2, 2))], average=ds.EMA()), []
-    before, orthogonalized = everything(opt), ds._engine.newton_schulz.orthogonalized
+    opt = ds.Muon([np.ones((3, 2)), np.ones((2, 2))], average=ds.EMA())
+    before, orthogonalize = everything(opt), ds._core.orthogonalize
 
-    def interrupted(*arguments):
-        if calls:
-            raise KeyboardInterrupt
-        calls.append(None)
-        return orthogonalized(*arguments)
+    def interrupted(batch):
+        orthogonalize(batch)
+        raise KeyboardInterrupt
 
-    monkeypatch.setattr(ds._engine.newton_schulz, "orthogonalized", interrupted)
+    monkeypatch.setattr(ds._core, "orthogonalize", interrupted)
     with pytest.raises(KeyboardInterrupt):
         opt.step(opt.params)
     assert everything(opt) == before

@@ -7,7 +7,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 import downslope as ds
 from support import RULES, build, every_rule_with, everything, state_arrays, taken_by, torch
 
-MOVE_ALL_ROWS = ["asgd", "schedule-free", "adafactor", "lamb", "muon"]
+MOVE_ALL_ROWS = ["asgd", "schedule-free", "adafactor", "lamb", "muon", "muon-adamw", "soap"]
+MOVE_ALL_ROWS += ["prodigy", "cautious", "stable", "cautious-lion"]
 
 
 @every_rule_with(among=[rule for rule in RULES if rule not in MOVE_ALL_ROWS])

@@ -197,4 +197,6 @@ def test_centered_rmsprop_survives_cancellation(isa):
 @pytest.mark.parametrize("name", REGISTRY)
 def test_a_class_has_the_settings_and_defaults_of_its_entry_in_the_registry(name):
     _, _, *own, _ = inspect.signature(getattr(ds, name)).parameters.values()
-    assert {p.name: p.default for p in own} == REGISTRY[name].defaults
+    defaults = {p.name: p.default for p in own}
+    assert defaults.pop("weight_decay", REGISTRY[name].weight_decay) == REGISTRY[name].weight_decay
+    assert defaults == REGISTRY[name].defaults

@@ -3,6 +3,7 @@
 import copy
 import pickle
 import threading
+import types
 
 import pytest
 import torch
@@ -140,6 +141,21 @@ def test_the_weights_come_back_after_a_cast_inside_use_averaged(name, cast):
     assert_close(run(True), run(False), **EXACT)
 
 
+def test_a_cast_is_taken_back_before_any_average_has_begun():
+    before = copy.deepcopy(net := nn.Linear(4, 4))
+    with dt.Adam(net.parameters(), average=ds.Polyak(5)).use_averaged():
+        net.bfloat16()
+    assert_close(net.state_dict(), before.state_dict(), **EXACT)
+
+
+def test_a_set_may_not_load_in_the_middle_of_a_step():
+    own_set = types.SimpleNamespace(project=lambda x: opt.load_state_dict(saved) or x)
+    opt = dt.SGD([w := torch.ones(2)], project=own_set)
+    saved, w.grad = opt.state_dict(), torch.ones(2)
+    with pytest.raises(RuntimeError, match="cannot load in the middle of a step"):
+        opt.step()
+
+
 class Boxed(torch.Tensor):
     """It has no memory of its own, as a quantized tensor has none."""
 
@@ -150,7 +166,7 @@ class Boxed(torch.Tensor):
         return self
 
     @classmethod
-    def __torch_dispatch__(cls, function, types, args=(), kwargs=None):
+    def __torch_dispatch__(cls, function, _, args=(), kwargs=None):
         unboxed = (arg.inner if isinstance(arg, cls) else arg for arg in args)
         result = function(*unboxed, **kwargs or {})
         return cls(result) if isinstance(result, torch.Tensor) else result

@@ -249,7 +249,12 @@ def test_muon_in_bfloat16_is_as_near_as_pytorchs(monkeypatch):
         opt = library.Muon([torch.zeros(40, 100, requires_grad=True)], 1.0)
         return train(info, opt, range(3))[0].detach()
 
-    exact = moved(dt, False)
+    with monkeypatch.context() as patch:  # PyTorch's own formula, without its rounding.
+        patch.setattr(torch.Tensor, "bfloat16", torch.Tensor.clone)
+        to = torch.Tensor.to
+        patch.setattr(torch.Tensor, "to", lambda self, **k: to(self, **k | {"dtype": self.dtype}))
+        exact = moved(torch.optim, False)
+    assert_close(moved(dt, False), exact, rtol=0, atol=1e-4)
     assert 0 < (moved(dt, True) - exact).norm() < 1.5 * (moved(torch.optim, True) - exact).norm()
 
 

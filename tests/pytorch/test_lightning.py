@@ -126,3 +126,31 @@ def test_lightning_steps_in_backward(batches, freed):
 def test_lightning_settings_that_step_in_backward_would_defeat(setting):
     with pytest.raises(ValueError, match=setting):
         fit_in_lightning(1, **{setting: 2})
+
+
+@pytest.mark.parametrize("name", ["SOAP", "MuonAdamW", "Prodigy"])
+def test_one_optimizer_serves_a_whole_model_in_the_automatic_loop(name):
+    import lightning
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            torch.manual_seed(0)
+            self.net = nn.Sequential(nn.Linear(2, 3), nn.Tanh(), nn.Linear(3, 2))
+
+        def configure_optimizers(self):
+            return getattr(dt, name)(self if name == "MuonAdamW" else self.parameters())
+
+        def training_step(self, batch):
+            return self.net(batch).square().mean()
+
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_checkpointing": False}
+    lightning.Trainer(max_epochs=1, accelerator="cpu", **quiet).fit(
+        module := Module(), iter(BATCHES)
+    )
+    opt = (plain := Module()).configure_optimizers()
+    for batch in BATCHES:
+        plain.training_step(batch).backward()
+        opt.step(), opt.zero_grad()
+    assert_close(module.state_dict(), plain.state_dict(), rtol=0, atol=0)
+    assert not torch.equal(module.net[0].weight, Module().net[0].weight)

@@ -273,3 +273,18 @@ def test_a_renamed_private_method_is_an_error(name, tmp_path, monkeypatch):
     monkeypatch.delattr(transformers.Trainer, name)
     with pytest.raises(RuntimeError, match=f"needs Trainer.{name} here, which transformers"):
         trainer_of(Trainer, tmp_path)
+
+
+@pytest.mark.parametrize("name", ["SOAP", "MuonAdamW", "Prodigy"])
+def test_the_rules_that_take_fewer_steps_train_and_resume(name, tmp_path):
+    def make():
+        keywords = {"lr": 1.0, "d0": 1e-2} if name == "Prodigy" else {}
+        return trainer_of(Trainer, tmp_path, optimizer_cls_and_kwargs=(getattr(dt, name), keywords))
+
+    expected = trained(trainer := make())
+    assert trainer.evaluate()["eval_loss"] < 2
+    assert_close(trained(make(), tmp_path / "checkpoint-6"), expected, **EXACT)
+    if name == "MuonAdamW":
+        state, named = trainer.optimizer.state, trainer.model.named_parameters()
+        layers = [key.split(".")[-2] for key, p in named if "momentum_buffer" in state[p]]
+        assert layers == ["c_attn", "c_proj", "c_fc", "c_proj"]

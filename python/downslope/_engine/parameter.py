@@ -1,15 +1,14 @@
 """One array of weights, with the state and scratch memory that go with it."""
 
-import functools
 import math
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from downslope import _core
-from downslope._engine import newton_schulz, storage
+from downslope._engine import storage
 from downslope._engine.checks import FLOATS, Array, order_of, packed
 from downslope._engine.own_sets import OwnProjection
 from downslope._engine.rule_parts import State
@@ -62,6 +61,10 @@ class ArrayLayout(NamedTuple):
 class Parameter:
     """`state` holds the rule's arrays and the average, by name. `clock` is a C++ Clock."""
 
+    direction: Array  # Scratch for a transform, once there is a slot.
+    # For a shard: gather(direction, change) has change(whole) work on the whole of it.
+    gather: Callable[[Array, Callable[[Array], None]], None] | None = None
+
     def __init__(
         self,
         name: str,
@@ -77,13 +80,17 @@ class Parameter:
         weights = self.weights
         self.shape, self.order = weights.shape, order_of(weights)
         self.real = FLOATS[0] if weights.dtype in HALVES else weights.dtype
-        self.kernel = kernel = settings.kernel.for_shape(self.shape)  # For its structure alone.
+        self.whole_shape = self.shape if whole_shape is None else whole_shape
+        # For its structure alone.
+        self.kernel = kernel = settings.kernel.for_shape(
+            self.shape if self.is_complex else self.whole_shape
+        )
         if self.is_complex:
             self.check_complex()
-        if kernel.orthogonalizes and weights.ndim != 2:
+        if kernel.needs_matrices and weights.ndim != 2:
             raise ValueError(
                 f"{name} has shape {self.shape}, but {settings.rule.name} takes only matrices; "
-                "give the other parameters to an optimizer such as AdamW"
+                "use MuonAdamW, which gives the other parameters to AdamW"
             )
         if kernel.needs_c_order and self.order != "C":
             raise ValueError(
@@ -94,12 +101,11 @@ class Parameter:
         for index, scalar in enumerate(kernel.scalars, FIRST_SCALAR):
             self.clock[index] = self._initial(scalar)
         self.state: dict[str, Array] = {}
-        self._whole_shape = self.shape if whole_shape is None else whole_shape
         self._may_code = may_code and self.order == "C" and not self.is_complex
 
     def check_complex(self) -> None:
         settings = self.settings
-        if self.kernel.needs_c_order or self.kernel.orthogonalizes:
+        if self.kernel.needs_c_order or self.kernel.transform:
             raise TypeError(
                 f"{self.name} is complex, but {settings.rule.name} works on the rows and columns "
                 "of real matrices; use a rule such as AdamW for it"
@@ -147,7 +153,7 @@ class Parameter:
 
     def state_dtype(self, state: State) -> str | None:
         """The nearest to the setting that this array and this part of its state allow."""
-        wanted, shape = self.settings.state_dtype, self._whole_shape
+        wanted, shape = self.settings.state_dtype, self.whole_shape
         if state.narrowest is None or wanted is None:
             return None
         if wanted == "int8" and math.prod(shape) < storage.LEAST_CODED_SIZE:
@@ -159,7 +165,7 @@ class Parameter:
     def state_layouts(self, shape: tuple[int, ...] | None = None) -> Mapping[str, ArrayLayout]:
         """Of every array in `state`, were the weights to have this shape."""
         shape = self.shape if shape is None else shape
-        key = shape, self.shape, self._whole_shape, self.weights.dtype, self._may_code
+        key = shape, self.shape, self.whole_shape, self.weights.dtype, self._may_code
         if (known := self.settings.layouts.get(key)) is None:
             known = self.settings.layouts[key] = self._find_layouts(shape)
         return known
@@ -194,9 +200,7 @@ class Parameter:
         if initial := self._initial(state):
             self.stored(state).fill_with(initial)
 
-    def slot(
-        self, seed: int, orthogonalize: newton_schulz.Orthogonalize = newton_schulz.with_numpy
-    ) -> _core.Slot:
+    def slot(self, seed: int) -> _core.Slot:
         """Bind the weights and `state`, with whatever scratch memory the projection needs."""
         settings, project = self.settings, self.settings.project
         bound: _core.Region | OwnProjection | None = None
@@ -211,15 +215,17 @@ class Parameter:
                 raise ValueError(f"{self.name}: {error}") from None
         elif project is not None and proposal is not None:
             bound = OwnProjection(project, proposal, metric, self.values)
-        stored = map(self.stored, self.kernel.states)
-        moments = [part.values if part.scales is None else tuple(part) for part in stored]
+        held: dict[str, list[Any]] = {"functor": [], "inner": [], "totals": [], "transform": []}
+        for state in self.kernel.states:
+            part = self.stored(state)
+            held[state.holder].append(part.values if part.scales is None else tuple(part))
         average = self.state.get("average")
         slot = _core.Slot(
             self.name,
             self.weights,
             settings.group,
             self.kernel.name,
-            moments,
+            held["functor"],
             self.clock,
             seed,
             average,
@@ -231,10 +237,13 @@ class Parameter:
             slot.bind_master(master)
         if settings.state_dtype and self.real == FLOATS[1]:
             slot.limit_gradient(*self._range_of_narrow_state())
-        if self.kernel.orthogonalizes:
-            direction = np.empty(self.shape, self.real, self.order)
-            transform = functools.partial(_transform, orthogonalize, direction, settings)
-            slot.bind_transform(direction, transform)
+        if self.kernel.transform:
+            self.direction = storage.aligned_empty(self.shape, self.real, self.order)
+            slot.bind_direction(self.direction)
+        if self.kernel.inner_rule:
+            slot.bind_inner_rule(self.kernel.inner_rule, *held["inner"])
+        if totals := held["totals"]:
+            slot.bind_totals(totals[0], totals[1], self.kernel.stride)
         return slot
 
     def _range_of_narrow_state(self) -> tuple[float, float]:
@@ -255,13 +264,6 @@ class Parameter:
             own = self.kernel.average
             return self.state[own] if own and self.clock[0] else None
         return self.state["average"] if steps >= average._first_step() else None
-
-
-def _transform(
-    orthogonalize: newton_schulz.Orthogonalize, direction: Array, settings: Settings
-) -> None:
-    if direction.size:
-        orthogonalize(direction, settings.kernel.values)
 
 
 def allocate_state(parameters: Sequence[Parameter], files: StateFiles | None) -> None:

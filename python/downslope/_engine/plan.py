@@ -1,5 +1,6 @@
 """Building the C++ plan that takes a step, and reading what it did."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,8 @@ from downslope._engine.parameter import Parameter, allocate_state
 from downslope._engine.pickling import Stored
 from downslope._engine.settings import whole_step_options
 from downslope._engine.state_files import StateFiles
+from downslope._engine.transform_parts import Library
+from downslope._engine.transforms import run_transforms
 
 
 @dataclass(frozen=True)
@@ -40,13 +43,17 @@ def step_info(plan: _core.Plan) -> StepInfo:
     return StepInfo(plan.gradient_norm, plan.step_norm, plan.skipped)
 
 
-def make_plan(parameters: Sequence[Parameter], keywords: Mapping[str, Any]) -> _core.Plan:
-    """A plan with all of these parameters bound."""
+def make_plan(
+    parameters: Sequence[Parameter], keywords: Mapping[str, Any], totals: Any = None
+) -> _core.Plan:
+    """A plan with all of these parameters bound. `totals` is what their rule's entry made."""
 
     def read(index: int, gradient: object) -> Any:
         return convert(parameters[index], gradient, keep_dtype=True)
 
     plan = _core.Plan(len(parameters), read, *whole_step_options(keywords), None)
+    transform = functools.partial(run_transforms, parameters.__getitem__, Library())
+    plan.set_hooks(transform, totals and totals.take_totals)
     directory = keywords.get("state_dir")
     allocate_state(parameters, None if directory is None else StateFiles(directory))
     for index, parameter in enumerate(parameters):

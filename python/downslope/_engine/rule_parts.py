@@ -56,9 +56,10 @@ class Numbers:
 class Count:
     default: int
     at_most: int = 2**53
+    at_least: int = 0
 
     def read(self, name: str, value: Any, strict: bool) -> int:
-        return integer(name, value, at_most=self.at_most)
+        return integer(name, value, at_least=self.at_least, at_most=self.at_most)
 
 
 class Choice:
@@ -92,6 +93,9 @@ class State:
     # or by column is small anyway.
     narrowest: Literal["int8", "bfloat16"] | None = "int8"
     signed: bool = False
+    # Who changes it: the functor, the inner rule of its transform, its totals, or the transform's
+    # own code. The last may have any number of arrays, of any shape.
+    holder: Literal["functor", "inner", "totals", "transform"] = "functor"
 
 
 @dataclass(frozen=True)
@@ -104,29 +108,37 @@ class Kernel:
     # What the momentum buffer would hold after so many steps, had every gradient been 1.
     carry: Callable[[float], float] = lambda steps: 0.0
     scalars: tuple[State, ...] = ()
-    for_vectors: "Kernel | None" = None  # Takes its place below two axes, with the same constants.
+    # What takes its place for a parameter of this shape, with the same constants, or None. A scalar
+    # has all the state that this one lacks.
+    variant: "Callable[[Shape], Kernel | None]" = lambda shape: None
+    layout: tuple[Any, ...] = ()  # The settings that `variant` and the states' shapes depend on.
     needs_c_order: bool = False
     moves_all_rows: bool = False  # A sparse gradient is then made dense.
     moves_all_rows_in_pytorch: bool = False  # There, rows without a gradient keep their momentum.
     # The axes along which it sums over entries, from their number. They cannot be sharded.
     reduced_axes: Callable[[int], range] = lambda ndim: range(0)
     average: str | None = None  # The state that is a running mean of the weights.
-    orthogonalizes: bool = False
+    transform: str | None = None  # In the registry of transforms.
+    inner_rule: str | None = None  # The functor that steps in the middle of that transform.
+    gathers: bool = False  # Whether the transform can take a sharded parameter, by making it whole.
+    needs_matrices: bool = False
+    stride: int = 1  # Of the entries that enter its totals.
+    refuses: Mapping[str, str] = field(default_factory=dict)  # As the rule's, for these settings.
     values: SimpleNamespace = field(default_factory=SimpleNamespace)  # The settings, as read.
 
     def for_shape(self, shape: Shape) -> "Kernel":
-        return self.for_vectors if self.for_vectors and len(shape) < 2 else self
+        return self.variant(shape) or self
 
     @property
     def structure(self) -> tuple[Any, ...]:
         """All that a bound parameter depends on. The constants may change between steps."""
-        return self.name, [state.name for state in self.states]
+        return self.name, [state.name for state in self.states], self.layout
 
     @property
     def names(self) -> set[str]:
         """Of all the state that a parameter of any shape may have."""
         own = {state.name for state in (*self.states, *self.scalars)}
-        return own | self.for_vectors.names if self.for_vectors else own
+        return own | other.names if (other := self.variant(())) else own
 
 
 @dataclass(frozen=True)
@@ -137,10 +149,13 @@ class Rule:
     weight_decay: float = 0.0  # Its default for that shared keyword.
     check: Callable[[SimpleNamespace], None] = lambda values: None  # Of the settings together.
     # Shared keywords that have no meaning for it, each with the reason. Besides their names, the
-    # keys may be SCHEDULE and COUPLING_SET.
+    # keys may be SCHEDULE, COUPLING_SET and IN_BACKWARD.
     refuses: Mapping[str, str] = field(default_factory=dict)
     counts_steps: bool = True  # Whether the state of its namesake in PyTorch has a "step".
     is_sparse_only: bool = False  # It never makes a sparse gradient dense.
+    # Makes the object whose `take_totals` gets the sums over all arrays, in each step.
+    totals: Callable[[], Any] | None = None
+    format: int = 1  # Of checkpoints: the first that had it.
 
     @property
     def defaults(self) -> dict[str, Any]:
@@ -156,13 +171,14 @@ class Rule:
             self.check(values)
         return replace(self.choose_kernel(values), values=values)
 
-    def refuse(self, keyword: str) -> None:
+    def refuse(self, keyword: str, kernel: Kernel | None = None) -> None:
         """Raise if it cannot take this keyword, which the caller has set."""
-        if reason := self.refuses.get(keyword):
+        if reason := self.refuses.get(keyword) or (kernel and kernel.refuses.get(keyword)):
             raise ValueError(f"{self.name} cannot take {keyword}: {reason}")
 
 
 SCHEDULE, COUPLING_SET = "a schedule as lr", "a set other than a box as project"
+IN_BACKWARD = "step_in_backward"
 
 
 def own_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:

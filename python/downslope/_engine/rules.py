@@ -4,13 +4,16 @@ A rule's entry names its settings, each with a default and a check, and turns th
 `Kernel`: a functor of cpp/kernels/rules.h, with its constants and its state arrays.
 """
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
 from typing import Any, Literal
 
+from downslope._engine import prodigy
 from downslope._engine.rule_parts import (
     COUPLING_SET,
+    IN_BACKWARD,
     SCHEDULE,
     Choice,
     Count,
@@ -20,6 +23,7 @@ from downslope._engine.rule_parts import (
     Numbers,
     Rule,
     Setting,
+    Shape,
     State,
     Switch,
 )
@@ -54,6 +58,21 @@ def _momentum_carry(momentum: float, dampening: float = 0.0) -> Callable[[float]
     return carry
 
 
+def _for_vectors(kernel: Kernel) -> Callable[[Shape], Kernel | None]:
+    return lambda shape: kernel if len(shape) < 2 else None
+
+
+def _on_whole_arrays(*arguments: Any, **keywords: Any) -> Kernel:
+    return replace(Kernel(*arguments, **keywords), moves_all_rows=True, reduced_axes=range)
+
+
+def _without_a_metric(reason: str) -> dict[str, str]:
+    return dict.fromkeys(("l1", COUPLING_SET), f"{reason}, so it would settle on the wrong point")
+
+
+_CAUTION = _without_a_metric("with cautious=True, it masks its step by the gradient's signs")
+
+
 def _sgd(s: SimpleNamespace) -> Kernel:
     if s.momentum == 0:
         return Kernel("sgd")
@@ -80,7 +99,7 @@ def _adagrad(s: SimpleNamespace) -> Kernel:
         "rowwise_adagrad",
         plain.constants,
         (replace(total, shape=lambda shape: shape[:1], narrowest=None),),
-        for_vectors=plain,
+        variant=_for_vectors(plain),
         needs_c_order=True,
         reduced_axes=lambda ndim: range(1, ndim),
     )
@@ -102,12 +121,18 @@ _MOMENTS = State("exp_avg", 1, signed=True), State("exp_avg_sq", 2)
 
 
 def _adam(s: SimpleNamespace, decay: Literal["coupled", "decoupled"] = "coupled") -> Kernel:
-    constants = *s.betas, s.eps, s.eps_inside_sqrt
-    if not s.amsgrad:
-        return Kernel("adam", constants, _MOMENTS, decay)
-    # A running maximum keeps every rounding error that goes up, its own and those of what it reads.
-    squares = replace(_MOMENTS[1], narrowest=None), State("max_exp_avg_sq", 2, narrowest="bfloat16")
-    return Kernel("amsgrad", constants, (_MOMENTS[0], *squares), decay)
+    name, constants, states = "adam", (*s.betas, s.eps, s.eps_inside_sqrt, False), [*_MOMENTS]
+    if s.amsgrad:
+        # A running maximum keeps every rounding error that goes up, its own and those it reads.
+        largest = State("max_exp_avg_sq", 2, narrowest="bfloat16")
+        name, states[1:] = "amsgrad", [replace(states[1], narrowest=None), largest]
+    if not s.cautious and s.clip_update is None:
+        return Kernel(name, constants, tuple(states), decay)
+    restraint = s.cautious, s.clip_update or math.inf, s.weight_decay * (decay == "decoupled")
+    refuses = _CAUTION if s.cautious else {}
+    return _on_whole_arrays(
+        f"restrained_{name}", constants + restraint, tuple(states), decay, refuses=refuses
+    )
 
 
 def _adadelta(s: SimpleNamespace) -> Kernel:
@@ -157,26 +182,94 @@ def _check_rprop(s: SimpleNamespace) -> None:
         raise ValueError(f"step_sizes must be the least and then the greatest, not {s.step_sizes}")
 
 
-def _on_whole_arrays(*arguments: Any, **keywords: Any) -> Kernel:
-    return replace(Kernel(*arguments, **keywords), moves_all_rows=True, reduced_axes=range)
-
-
 def _adafactor(s: SimpleNamespace) -> Kernel:
     constants = s.beta2_decay, -1 if s.eps[0] is None else s.eps[0], s.eps[1], s.d
     rows = State("row_var", 2, shape=lambda shape: (*shape[:-1], 1), narrowest=None)
     columns = State("col_var", 2, shape=lambda shape: (*shape[:-2], 1, shape[-1]), narrowest=None)
     vector = _on_whole_arrays("adafactor_vector", states=(State("variance", 2),))
     return _on_whole_arrays(
-        "adafactor", constants, (rows, columns), "decoupled", for_vectors=vector, needs_c_order=True
+        "adafactor",
+        constants,
+        (rows, columns),
+        "decoupled",
+        variant=_for_vectors(vector),
+        needs_c_order=True,
     )
 
 
+_MUON_STATES = (State("momentum_buffer", 1, signed=True),)
+
+
 def _muon(s: SimpleNamespace) -> Kernel:
-    constants, states = (s.momentum, s.nesterov), (State("momentum_buffer", 1, signed=True),)
-    return _on_whole_arrays("muon", constants, states, "decoupled", orthogonalizes=True)
+    kernel = _on_whole_arrays("muon", (s.momentum, s.nesterov), _MUON_STATES, "decoupled")
+    return replace(kernel, transform="newton_schulz", gathers=True, needs_matrices=True)
+
+
+def _sides_of(shape: Shape) -> tuple[int, int]:
+    """Its rows and columns. A vector is one row."""
+    return (shape[0], math.prod(shape[1:])) if len(shape) > 1 else (1, math.prod(shape))
+
+
+def _muon_adamw(s: SimpleNamespace) -> Kernel:
+    constants = *s.betas, s.eps, False, False, s.momentum, True
+    adamw = Kernel("adam", constants, _MOMENTS, "decoupled")
+    muon = _on_whole_arrays("muon_after_adam", constants, _MUON_STATES, "decoupled")
+    muon = replace(muon, transform="polar_express", gathers=True)
+
+    def variant(shape: Shape) -> Kernel:
+        if len(shape) < 2 or not (min(_sides_of(shape)) > 1 if s.use_muon is None else s.use_muon):
+            return adamw
+        return replace(muon, needs_c_order=len(shape) > 2)
+
+    return replace(muon, variant=variant, layout=(s.use_muon,))
+
+
+SOAP_FACTORS, SOAP_BASES = ("row_factor", "column_factor"), ("row_basis", "column_basis")
+
+
+def _soap(s: SimpleNamespace) -> Kernel:
+    constants, limit = (*s.betas, s.eps), s.max_precond_dim
+
+    def square(axis: int) -> Callable[[tuple[int, ...]], tuple[int, ...]]:
+        return lambda shape: (_sides_of(shape)[axis],) * 2
+
+    def rotating(axes: list[int]) -> Kernel:
+        squares = (
+            State(names[axis], degree, 0, square(axis), None, holder="transform")
+            for axis in axes
+            for names, degree in ((SOAP_FACTORS, 2), (SOAP_BASES, 0))
+        )
+        states = *(replace(moment, holder="inner") for moment in _MOMENTS), *squares
+        kernel = _on_whole_arrays("transformed", constants, states, "decoupled", needs_c_order=True)
+        return replace(kernel, transform="soap", inner_rule="adam")
+
+    def variant(shape: Shape) -> Kernel:
+        sides = _sides_of(shape)
+        axes = [axis for axis in (0, 1) if min(sides) > 1 and sides[axis] <= limit]
+        return rotating(axes) if axes else Kernel("adam", constants, _MOMENTS, "decoupled")
+
+    return replace(rotating([0, 1]), variant=variant, layout=(limit,))
+
+
+def _prodigy(s: SimpleNamespace) -> Kernel:
+    """Its constants change in each step: see `prodigy.Distance`."""
+
+    def sliced(shape: Shape) -> Shape:
+        return shape if s.slice_p == 1 else (-(-math.prod(shape) // s.slice_p),)
+
+    sums = (State(n, d, 0, sliced, None, holder="totals") for n, d in (("s", 1), ("p0", 0)))
+    # Noisy steps would feed back into the estimate of the rate.
+    moments = (replace(moment, narrowest="bfloat16") for moment in _MOMENTS)
+    kernel = Kernel("prodigy", (), (*moments, *sums), "decoupled" if s.decouple else "coupled")
+    kernel = replace(kernel, moves_all_rows=True, stride=s.slice_p, layout=(s.slice_p,))
+    return kernel if s.slice_p == 1 else replace(kernel, needs_c_order=True, reduced_axes=range)
 
 
 def _lion(s: SimpleNamespace) -> Kernel:
+    if s.cautious:
+        return _on_whole_arrays(
+            "cautious_lion", s.betas, _MOMENTS[:1], "decoupled", refuses=_CAUTION
+        )
     return Kernel("lion", s.betas, _MOMENTS[:1], "decoupled")
 
 
@@ -194,14 +287,12 @@ def _schedule_free(s: SimpleNamespace) -> Kernel:
     return Kernel("schedule_free", constants, states, "own", moves_all_rows=True)
 
 
-def _without_a_metric(reason: str) -> dict[str, str]:
-    return dict.fromkeys(("l1", COUPLING_SET), f"{reason}, so it would settle on the wrong point")
-
-
 _ADAM_SETTINGS: dict[str, Setting] = {
     "betas": _betas(0.9, 0.999),
     "amsgrad": Switch(),
     **_epsilon(1e-8),
+    "cautious": Switch(),
+    "clip_update": NoneOr(Number(1.0, above=0, finite=False)),
 }
 _CHOICE_OF_DECAY: dict[str, Setting] = {
     "betas": _betas(0.9, 0.999),
@@ -291,7 +382,57 @@ _ENTRIES = (
         refuses=_without_a_metric("it steps along an orthogonalized gradient"),
         counts_steps=False,
     ),
-    Rule("Lion", {"betas": _betas(0.9, 0.99)}, _lion),
+    Rule(
+        "MuonAdamW",
+        {
+            "betas": _betas(0.9, 0.95),
+            "momentum": _fraction(0.95),
+            "eps": _size(1e-8),
+            "use_muon": NoneOr(Switch()),
+        },
+        _muon_adamw,
+        weight_decay=0.01,
+        refuses=_without_a_metric("it steps along an orthogonalized gradient"),
+        format=3,
+    ),
+    Rule(
+        "SOAP",
+        {
+            "betas": _betas(0.95, 0.95),
+            "eps": _size(1e-8),
+            "precondition_frequency": Count(20, at_least=1),
+            "max_precond_dim": Count(1024),
+        },
+        _soap,
+        weight_decay=0.01,
+        refuses=_without_a_metric("it scales its steps in a rotated basis"),
+        format=3,
+    ),
+    Rule(
+        "Prodigy",
+        {
+            "betas": _betas(0.9, 0.999),
+            "beta3": NoneOr(_fraction(1.0)),
+            "eps": Number(1e-8, above=0),
+            "decouple": Switch(True),
+            "use_bias_correction": Switch(),
+            "safeguard_warmup": Switch(),
+            "d0": Number(1e-6, above=0),
+            "d_coef": Number(1.0, above=0),
+            "growth_rate": Number(math.inf, at_least=1, finite=False),
+            "slice_p": Count(1, at_least=1),
+        },
+        _prodigy,
+        refuses={
+            IN_BACKWARD: "its rate depends on all the gradients of a step",
+            **dict.fromkeys(
+                ("l1", COUPLING_SET), "its estimate of the rate rests on the gradients alone"
+            ),
+        },
+        totals=prodigy.Distance,
+        format=3,
+    ),
+    Rule("Lion", {"betas": _betas(0.9, 0.99), "cautious": Switch()}, _lion),
     Rule("LAMB", {"betas": _betas(0.9, 0.999), "eps": _size(1e-6)}, _lamb),
     Rule(
         "ScheduleFreeAdamW",

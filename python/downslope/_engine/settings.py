@@ -30,13 +30,12 @@ class Schedule(Protocol):
 LearningRate: TypeAlias = float | Schedule
 
 
-class SharedKeywords(TypedDict, total=False):
-    """The keywords that every optimizer takes. `Optimizer` describes them."""
+class KeywordsBesidesDecay(TypedDict, total=False):
+    """For a class that has `weight_decay` among its own arguments."""
 
     maximize: bool
     clip_norm: float | None
     clip_value: float | None
-    weight_decay: float
     l1: float
     project: ConvexSet | None
     average: Average | None
@@ -46,6 +45,12 @@ class SharedKeywords(TypedDict, total=False):
     state_dir: str | os.PathLike[str] | None
     on_nonfinite: Literal["raise", "skip", "propagate"]
     overrides: Mapping[Any, Mapping[str, Any]] | None
+
+
+class SharedKeywords(KeywordsBesidesDecay, total=False):
+    """The keywords that every optimizer takes. `Optimizer` describes them."""
+
+    weight_decay: float
 
 
 PER_ARRAY_DEFAULTS: Mapping[str, Any] = {
@@ -91,8 +96,6 @@ class Settings:
         self.layouts: dict[Any, Any] = {}  # Of the state, which parameters of one kind share.
         if self.project is not None:
             check_set(self.project)
-            if not is_box(self.project):
-                rule.refuse(COUPLING_SET)
         if self.average is not None and not isinstance(self.average, Average):
             raise TypeError(
                 f"average must be ds.Polyak(...), ds.SWA(...) or ds.EMA(...), not {self.average!r}"
@@ -109,9 +112,11 @@ class Settings:
         group.weight_decay = decay if kernel.decay == "coupled" else 0.0
         group.decoupled_decay = decay if kernel.decay == "decoupled" else 0.0
         group.l1 = number("l1", keywords["l1"], at_least=0)
-        for keyword in self.rule.refuses.keys() & PER_ARRAY_DEFAULTS.keys():
+        if self.project is not None and not is_box(self.project):
+            self.rule.refuse(COUPLING_SET, kernel)
+        for keyword in {*self.rule.refuses, *kernel.refuses} & PER_ARRAY_DEFAULTS.keys():
             if keywords[keyword] != PER_ARRAY_DEFAULTS[keyword]:
-                self.rule.refuse(keyword)
+                self.rule.refuse(keyword, kernel)
         if group.l1 and self.project is not None and not built_in(self.project):
             raise ValueError(
                 "l1 cannot be combined with a set of your own: the joint step needs more than "

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from downslope import _core
-from downslope._engine.checks import Array, packed
+from downslope._engine.checks import Array, Order, packed
 
 BFLOAT16 = np.dtype(np.uint16)  # NumPy has no bfloat16, so these arrays hold its bits.
 HALVES = BFLOAT16, np.dtype(np.float16)
@@ -43,6 +43,12 @@ def as_pairs(array: Array) -> Array:
     if array.flags.c_contiguous:
         return array[..., None].view(array.real.dtype)
     return as_pairs(array.T).T
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any], order: Order) -> Array:
+    """It starts a cache line, which NumPy's own need not."""
+    block = np.empty(math.prod(shape) * dtype.itemsize + 64, np.uint8)
+    return np.ndarray(shape, dtype, block, -_core.address_of(block) % 64, order=order)
 
 
 def scales_shape(shape: tuple[int, ...]) -> tuple[int, ...]:

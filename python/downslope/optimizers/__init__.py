@@ -6,6 +6,8 @@ from downslope._engine.plan import StepInfo
 from downslope.optimizers._adam import Adam, Adamax, AdamW, Lion, NAdam, RAdam
 from downslope.optimizers._base import Optimizer
 from downslope.optimizers._layerwise import LAMB, Adafactor, Muon
+from downslope.optimizers._preconditioned import SOAP, MuonAdamW
+from downslope.optimizers._prodigy import Prodigy
 from downslope.optimizers._rules import ASGD, SGD, Adadelta, AdaGrad, RMSProp, Rprop
 from downslope.optimizers._schedule_free import ScheduleFreeAdamW
 
@@ -13,6 +15,7 @@ __all__ = [
     "ASGD",
     "LAMB",
     "SGD",
+    "SOAP",
     "AdaGrad",
     "Adadelta",
     "Adafactor",
@@ -21,8 +24,10 @@ __all__ = [
     "Adamax",
     "Lion",
     "Muon",
+    "MuonAdamW",
     "NAdam",
     "Optimizer",
+    "Prodigy",
     "RAdam",
     "RMSProp",
     "Rows",

@@ -19,6 +19,10 @@ class Adam(Optimizer):
         betas, eps: (β₁, β₂) and ε.
         amsgrad: Divide by the largest r so far.
         eps_inside_sqrt: Divide by √(r̂ + ε) instead.
+        cautious: Entries whose step disagrees in sign with the gradient stay still. The others'
+            steps are divided by their share of the array. Liang et al., 2024.
+        clip_update: Divide an array's η by max(1, RMS(g / √r̂) / clip_update), as StableAdamW does
+            with 1. Wortsman et al., 2023.
         **shared: See `Optimizer`.
 
     Examples:
@@ -38,6 +42,8 @@ class Adam(Optimizer):
         eps: float = 1e-8,
         amsgrad: bool = False,
         eps_inside_sqrt: bool = False,
+        cautious: bool = False,
+        clip_update: float | None = None,
         **shared: Unpack[SharedKeywords],
     ) -> None:
         Optimizer.__init__(self, params, own_arguments(locals()), shared)
@@ -50,7 +56,7 @@ class AdamW(Adam):
     `weight_decay` defaults to 0.01.
 
     Args:
-        params, lr, betas, eps, amsgrad, eps_inside_sqrt: As for `Adam`.
+        params, lr, betas, eps, amsgrad, eps_inside_sqrt, cautious, clip_update: As for `Adam`.
         **shared: See `Optimizer`.
 
     Examples:
@@ -175,6 +181,7 @@ class Lion(Optimizer):
         params: One array, or any nesting of dicts, lists and tuples of them.
         lr: The rate η, as a number or a schedule. Take a third to a tenth of Adam's.
         betas: (β₁, β₂).
+        cautious: As for `Adam`.
         **shared: See `Optimizer`. `weight_decay` is taken from the weights, as in AdamW.
 
     Examples:
@@ -191,6 +198,7 @@ class Lion(Optimizer):
         params: Params,
         lr: LearningRate = 1e-4,
         betas: tuple[float, float] = (0.9, 0.99),
+        cautious: bool = False,
         **shared: Unpack[SharedKeywords],
     ) -> None:
         Optimizer.__init__(self, params, own_arguments(locals()), shared)

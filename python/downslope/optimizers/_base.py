@@ -98,7 +98,8 @@ class Optimizer:
         self._bind()
 
     def _bind(self) -> None:
-        self._plan = make_plan(self._parameters, self._keywords)
+        self._totals: Any = self._rule.totals and self._rule.totals()
+        self._plan = make_plan(self._parameters, self._keywords, self._totals)
         structure = self._tree.build([None] * len(self._parameters))
         self._shortcut = _core.Shortcut(self._plan, self._lock, structure)
         self._apply_rates()
@@ -326,7 +327,7 @@ class Optimizer:
         vars(self).update(data["attributes"])
 
     def __repr__(self) -> str:
-        defaults = {**PER_ARRAY_DEFAULTS, **WHOLE_STEP_DEFAULTS, "overrides": {}, "rowwise": False}
+        defaults = {**PER_ARRAY_DEFAULTS, **WHOLE_STEP_DEFAULTS, "overrides": {}, **_QUIET}
         shown = ", ".join(
             f"{name}={value!r}"
             for name, value in self._keywords.items()
@@ -361,6 +362,11 @@ class _LateSnapshot:
         return self.take(with_weights=True)  # A model may have copied them before we were asked.
 
 
+_QUIET = {
+    "rowwise": False,
+    "cautious": False,
+    "clip_update": None,
+}  # A repr shows them only if set.
 _REBUILT = {
     "_lock",
     "_tree",
@@ -374,6 +380,7 @@ _REBUILT = {
     "_rates_set_for",
     "_mode",
     "_next",
+    "_totals",
 }
 
 

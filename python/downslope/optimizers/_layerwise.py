@@ -79,8 +79,8 @@ class LAMB(Optimizer):
 class Muon(Optimizer):
     """Momentum whose direction is orthogonalized by Newton-Schulz iterations. For matrices only.
 
-    Equal to torch.optim.Muon, but for PyTorch's rounding to bfloat16. NumPy's BLAS multiplies the
-    matrices. Jordan et al., 2024.
+    Equal to torch.optim.Muon, but for PyTorch's rounding to bfloat16. For a whole model, use
+    `MuonAdamW`. Jordan et al., 2024.
 
     Args:
         params: One array, or any nesting of dicts, lists and tuples of them.

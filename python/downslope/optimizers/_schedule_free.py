@@ -1,6 +1,5 @@
 """Schedule-free AdamW, whose parameters hold one point for training and another for evaluation."""
 
-import copy
 import functools
 from collections.abc import Callable
 from typing import Any, Unpack
@@ -8,16 +7,17 @@ from typing import Any, Unpack
 import numpy as np
 
 from downslope._engine import schedule_free
-from downslope._engine.atomic import all_or_nothing, run_to_the_end
+from downslope._engine.atomic import run_to_the_end
 from downslope._engine.checks import Array, flag, number
 from downslope._engine.parameter import Parameter
 from downslope._engine.rule_parts import own_arguments
 from downslope._engine.rules import RULES
 from downslope._engine.settings import LearningRate, SharedKeywords
-from downslope.optimizers._base import Optimizer, Params
+from downslope.optimizers._base import Params
+from downslope.optimizers._progress import WithProgress
 
 
-class ScheduleFreeAdamW(Optimizer):
+class ScheduleFreeAdamW(WithProgress):
     """AdamW with an average of its iterates in place of a decaying rate.
 
     Call `train()` before stepping, and `eval()` before you evaluate or export the weights. Equal to
@@ -41,7 +41,7 @@ class ScheduleFreeAdamW(Optimizer):
         (None, None, None, array([0.85]))
     """
 
-    _rule, _always_varies = RULES["ScheduleFreeAdamW"], True
+    _rule = RULES["ScheduleFreeAdamW"]
 
     def __init__(
         self,
@@ -54,12 +54,12 @@ class ScheduleFreeAdamW(Optimizer):
         weight_lr_power: float = 2.0,
         **shared: Unpack[SharedKeywords],
     ) -> None:
-        Optimizer.__init__(self, params, own_arguments(locals()), shared)
+        WithProgress.__init__(self, params, own_arguments(locals()), shared)
 
     def _bind(self) -> None:
         super()._bind()
         groups = [{name: float(x) for name, x in schedule_free.START.items()} for _ in self._groups]
-        self._mode: dict[str, Any] = {"train_mode": False, "groups": groups}
+        self._mode = {"train_mode": False, "groups": groups}
 
     def _set_rates(self) -> None:
         super()._set_rates()
@@ -71,19 +71,10 @@ class ScheduleFreeAdamW(Optimizer):
         with self._lock:
             if not self._mode["train_mode"]:
                 raise schedule_free.refuse_step()
-            self._swap.refuse("step")
-            if self._rates_set_for != self.steps:
-                self._set_rates()  # It calls the schedules, which may still save.
-            self._step_and_count(grads)
-
-    @all_or_nothing
-    def _step_and_count(self, grads: Any) -> None:
-        before = self.steps
-        try:
             super().step(grads)
-        finally:
-            if self.steps != before:
-                self._mode = {"train_mode": True, "groups": self._next}
+
+    def _next_mode(self) -> dict[str, Any]:
+        return {"train_mode": True, "groups": self._next}
 
     def train(self) -> None:
         """Put the point at which gradients are taken into the parameters."""
@@ -113,9 +104,6 @@ class ScheduleFreeAdamW(Optimizer):
     def _average_of(self, parameter: Parameter) -> Array | None:
         is_blend = self._mode["train_mode"] and parameter.clock[0] and not self._swap.is_active
         return self._point(parameter, train=False) if is_blend else None
-
-    def _progress(self) -> Any:
-        return copy.deepcopy(self._mode)
 
     def _progress_restorer(self, saved: Any) -> Callable[[], None]:
         if len(saved["groups"]) != len(self._groups):

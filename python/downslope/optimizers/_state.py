@@ -59,7 +59,9 @@ def snapshot(optimizer: _Stateful, *, copy: bool, with_weights: bool = False) ->
     held = {name for parameter in optimizer._parameters for name in parameter.state}
     has_codes = any(name.endswith(storage.CODES) for name in held)
     return {
-        "format": 3 if has_codes else 2 if held & storage.MASTER_NAMES else 1,
+        "format": max(
+            optimizer._rule.format, 3 if has_codes else 1 + bool(held & storage.MASTER_NAMES)
+        ),
         "optimizer": optimizer._rule.name,
         "steps": optimizer._plan.steps,
         "lr": _rate_progress(keywords["lr"]),

@@ -29,6 +29,8 @@ with _needs_extra("torch"):
     from downslope.torch._autograd import hessp, value_and_grad
     from downslope.torch._layerwise import LAMB, Adafactor, Muon
     from downslope.torch._peers.pytorch import EXTENSION_FILE as _EXTENSION_FILE
+    from downslope.torch._preconditioned import SOAP, MuonAdamW
+    from downslope.torch._prodigy import Prodigy
     from downslope.torch._rules import ASGD, SGD, Adadelta, Adagrad, RMSprop, Rprop
     from downslope.torch._schedule_free import ScheduleFreeAdamW
 
@@ -37,6 +39,7 @@ __all__ = [
     "LAMB",
     "LBFGS",
     "SGD",
+    "SOAP",
     "Adadelta",
     "Adafactor",
     "Adagrad",
@@ -45,8 +48,10 @@ __all__ = [
     "Adamax",
     "Lion",
     "Muon",
+    "MuonAdamW",
     "NAdam",
     "Optimizer",
+    "Prodigy",
     "RAdam",
     "RMSprop",
     "Rprop",

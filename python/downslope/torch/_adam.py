@@ -27,7 +27,7 @@ class Adam(Fused, torch.optim.Adam):
     """
 
     _marks = ("betas",)
-    _more_keywords = ("eps_inside_sqrt",)
+    _more_keywords = ("eps_inside_sqrt", "cautious", "clip_update")
 
     def __init__(
         self,
@@ -251,6 +251,7 @@ class Lion(Fused):
     """
 
     _rule, _marks = RULES["Lion"], ("betas",)
+    _more_keywords = ("cautious",)
 
     def __init__(
         self,

@@ -43,7 +43,7 @@ class Averaging(Stepping):
             if changed := [param for param, mean in pairs if mean is not param]:
                 reshard = _sharding.resharder(changed)
                 yield Exchange(reshard, reshard)
-                yield from (lend(param, mean) for param, mean in pairs)
+            yield from (lend(param, mean) for param, mean in pairs)
 
         with self._internals.swap.applied(self._internals.lock, exchanges):
             yield

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, cast
 import torch
 
 from downslope._engine.checks import integer
+from downslope._engine.rule_parts import IN_BACKWARD
 from downslope.torch import _namesakes, _stale_reads
 from downslope.torch._binding import Binding, Gradients
 from downslope.torch._peers import lightning, pytorch, transformers
@@ -38,6 +39,7 @@ class SteppingInBackward(Stepping):
         with internals.lock:
             check_groups(self.param_groups)
             for group in self.param_groups:
+                self._choose_rule(group).refuse(IN_BACKWARD)
                 if reason := _namesakes.obstacle(self, group):
                     raise type(reason)(f"{reason}, so step_in_backward cannot step it")
             _check_no_ddp(self._params())

@@ -1,6 +1,7 @@
 """What all the classes share. Each base of `Fused` has one job, and this file builds one."""
 
 import weakref
+from collections.abc import Iterable
 from typing import Any, ClassVar
 
 import torch
@@ -35,6 +36,13 @@ class Fused(Loading, Averaging, SteppingInBackward):
         BoundGroup(own | shared, self._choose_rule, strict=not namesake)
         torch.optim.Optimizer.__init__(self, params, own | shared)
         pytorch.check_optimizer(self)
+
+    @classmethod
+    def _groups_for(
+        cls, model: torch.nn.Module, groups: Iterable[dict[str, Any]]
+    ) -> list[dict[str, Any]]:
+        """For a rule that treats the parts of a model differently."""
+        return list(groups)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)

@@ -13,11 +13,13 @@ from downslope._engine import storage
 from downslope._engine.atomic import all_or_nothing, run_to_the_end
 from downslope._engine.checks import Array
 from downslope._engine.gradients import row_indices
-from downslope._engine.parameter import allocate_state
+from downslope._engine.parameter import Parameter, allocate_state
 from downslope._engine.settings import whole_step_options
 from downslope._engine.state_files import StateFiles
+from downslope._engine.transforms import run_transforms
 from downslope.torch import _sharding
 from downslope.torch._groups import AVERAGE_STEP, WHOLE_STEP, BoundGroup, ChooseRule
+from downslope.torch._library import TorchLibrary
 from downslope.torch._tensors import CARRY, BoundTensor
 
 State = dict[Any, Any]
@@ -80,6 +82,8 @@ class Binding:
         self._names = self._arrays | ({"step", "average"} if self.averages else {"step"})
         self._watch = _core.Watch(self.params, tuple(self._names))
         self._placement, self._earlier = placement, earlier
+        make_totals = self.groups[0].settings.rule.totals
+        self.totals: Any = make_totals and make_totals()
         self.plan: _core.Plan = self._make_plan()
         self.is_sound = True  # False once following a change has failed half-way.
         kernel_groups = [bound.settings.group for bound in self.groups]
@@ -100,13 +104,16 @@ class Binding:
                     f"{name} applies to the whole step, so all groups must agree on it"
                 )
         mode, limit, track = whole_step_options(whole)
-        needs_norm = track or limit < float("inf") or mode.name == "SKIP"
+        needs_norm = track or limit < float("inf") or mode.name == "SKIP" or bool(self.totals)
         _sharding.check_offloading(needs_norm, (bound.settings for bound in self.groups))
         given, zero_group, _ = self._placement
         reduce = _sharding.norm_reducer(self.params, given, zero_group) if needs_norm else None
         read = functools.partial(_read, self._tensors)
         plan = _core.Plan(len(self.params), read, mode, limit, track, reduce)
         plan.borrows_openmp = True
+        parameter_at = functools.partial(_parameter_at, self._tensors)
+        transform = functools.partial(run_transforms, parameter_at, TorchLibrary())
+        plan.set_hooks(transform, self.totals and self.totals.take_totals)
         return plan
 
     def follows(self, param_groups: list[dict[str, Any]]) -> bool:
@@ -308,7 +315,26 @@ class Binding:
             plan.step(gradients.of_each)
         finally:
             if plan.steps != steps:
+                self._has_stepped = True
                 self._finish_step(gradients.owners)
+
+    def with_progress(
+        self, rest: Callable[[Gradients], None], progress: Callable[[], Iterable[Mapping[str, Any]]]
+    ) -> Callable[[Gradients], None]:
+        """A function that runs the `rest` of a step, and then gives each group its progress."""
+
+        @all_or_nothing
+        def finish(gradients: Gradients) -> None:
+            self._has_stepped = False
+            try:
+                rest(gradients)
+            finally:
+                for bound, now in (
+                    zip(self.groups, progress(), strict=True) if self._has_stepped else ()
+                ):
+                    bound.group.update(now)
+
+        return finish
 
     def _finish_step(self, stepped: list[torch.Tensor]) -> None:
         for index in self._eager:
@@ -327,6 +353,12 @@ def _write_back(staged: Collection[BoundTensor], stepped: list[torch.Tensor]) ->
     if staged:
         run_to_the_end([functools.partial(t.own.copy_, t.staging) for t in staged])
     _mark_changed(stepped)
+
+
+def _parameter_at(tensors: list[BoundTensor | None], index: int) -> Parameter:
+    tensor = tensors[index]
+    assert tensor is not None
+    return tensor.parameter
 
 
 def _read(tensors: list[BoundTensor | None], index: int, gradient: torch.Tensor) -> Any:

@@ -17,7 +17,13 @@ DEFAULTS: Mapping[str, Any] = {
     "lazy_rows": False,
 }
 # With these at their defaults, a group is one that PyTorch's own implementation can step.
-_OURS = {**DEFAULTS, "eps_inside_sqrt": False, "rowwise": False}
+_OURS = {
+    **DEFAULTS,
+    "eps_inside_sqrt": False,
+    "rowwise": False,
+    "cautious": False,
+    "clip_update": None,
+}
 # They say how an optimizer holds its state, so loading converts the state and keeps these.
 STORAGE = ("state_dtype", "master_weights")
 # In a group that averages, the optimizer's steps so far. Wrappers such as ZeRO save the groups and

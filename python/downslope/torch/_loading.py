@@ -53,6 +53,8 @@ class Loading(Stepping):
         given any. The old state is let go before the new one takes memory.
         """
         internals = self._internals
+        with internals.lock:  # It may abandon a step that a backward pass has begun.
+            refuse_midway("load", internals.binding is not None and internals.binding.plan.is_busy)
         before: list[Any] = [self.state, self.param_groups, internals.binding]
         given: dict[Any, Any] = {}
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from downslope._engine import schedule_free
-from downslope._engine.atomic import all_or_nothing, run_to_the_end
+from downslope._engine.atomic import run_to_the_end
 from downslope._engine.rule_parts import own_arguments
 from downslope._engine.rules import RULES
 from downslope.torch import _sharding
@@ -64,17 +64,7 @@ class ScheduleFreeAdamW(Fused):
             raise schedule_free.refuse_step()
         binding.begin_step(0)
         progress = [schedule_free.begin_step(b.settings, b.group) for b in binding.groups]
-
-        @all_or_nothing
-        def finish(gradients: Gradients) -> None:
-            try:
-                binding.step(0, gradients)
-            finally:
-                if binding.plan.steps:
-                    for bound, now in zip(binding.groups, progress, strict=True):
-                        bound.group.update(now)
-
-        return finish
+        return binding.with_progress(functools.partial(binding.step, 0), lambda: progress)
 
     def train(self) -> None:
         """Put the point at which gradients are taken into the parameters."""

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from downslope._engine.checks import Array
 from downslope._engine.sets import built_in
 from downslope._engine.settings import Settings
 from downslope.torch._peers import deepspeed, pytorch, torchao
@@ -43,6 +44,22 @@ def whole_like(part: torch.Tensor, param: Any, shape: tuple[int, ...]) -> torch.
     return DTensor.from_local(part, param.device_mesh, param.placements, **layout)
 
 
+def is_sharded_dtensor(param: Any) -> bool:
+    return is_dtensor(param) and _split_over(param) is not None
+
+
+def change_whole(param: Any, part: Array, change: Callable[[Array], None]) -> None:
+    """Gather an array that is split as the parameter is, change it, and keep this rank's part."""
+    from torch.distributed.tensor import DTensor, Replicate
+
+    own, mesh = torch.from_numpy(part), param.device_mesh
+    with torch.no_grad():
+        split: Any = whole_like(own.contiguous(), param, tuple(param.shape))
+        whole = split.full_tensor().contiguous()
+        change(whole.numpy())
+        own.copy_(local_like(DTensor.from_local(whole, mesh, [Replicate()] * mesh.ndim), param))
+
+
 def check_process_group(group: Any) -> Any:
     if group is not None and not isinstance(group, torch.distributed.ProcessGroup):
         raise TypeError(f"process_group must be a torch.distributed.ProcessGroup, not {group!r}")
@@ -63,8 +80,8 @@ def check_offloading(needs_norm: bool, all_settings: Iterable[Settings]) -> None
     if needs_norm and (flattens or torchao.is_offloading()):
         raise ValueError(
             f"{'deepspeed' if flattens else 'torchao'} steps a part of the model at a time, so "
-            "clip_norm, track and on_nonfinite='skip' would see the norm of that part; clip "
-            "outside the optimizer"
+            "clip_norm, track, on_nonfinite='skip' and Prodigy would see the norm of that part; "
+            "clip outside the optimizer"
         )
     for settings in all_settings if flattens else ():
         if settings.kernel.reduced_axes(2) or not ignores_layout(settings.project):
@@ -121,9 +138,9 @@ def norm_reducer(params: Sequence[torch.Tensor], given: Any, zero_group: Any) ->
     splits = _splits(params)
     if len(splits) > 1 or (_FLATTENED in splits and given is None):
         raise ValueError(
-            "clip_norm, track and on_nonfinite='skip' need a norm over all parameters, which is "
-            "only reduced when all are DTensors sharded over one mesh, or none is, or else "
-            "over process_group if all are split alike. Call "
+            "clip_norm, track, on_nonfinite='skip' and Prodigy need a norm over all parameters, "
+            "which is only reduced when all are DTensors sharded over one mesh, or none is, or "
+            "else over process_group if all are split alike. Call "
             "torch.nn.utils.clip_grad_norm_, or the sharding wrapper's own, before step instead"
         )
     (split,) = splits

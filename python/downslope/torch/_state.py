@@ -136,7 +136,7 @@ def take_master(param: torch.Tensor, master: torch.Tensor) -> Callable[[], None]
     saved = as_array(local_like(master.detach(), param).cpu())
 
     def complete() -> None:
-        own = local(param).detach()
+        own = local(param).data  # A backward pass under way is not to take this for a step.
         weights = None if own.is_meta else as_array(own.cpu())
         if weights is not None and (values := saved_state.completed_by(saved, weights)) is not None:
             own.copy_(torch.from_numpy(values))

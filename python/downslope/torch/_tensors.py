@@ -1,15 +1,14 @@
 """One tensor of weights and its state, seen as the arrays that the kernels take."""
 
+import functools
 import math
 from collections.abc import Mapping
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 
 from downslope import _core
-from downslope._engine import newton_schulz
 from downslope._engine.checks import Array, packed
 from downslope._engine.gradients import Rows, changes_every_row, convert, obstacle_to_rows
 from downslope._engine.parameter import FIRST_SCALAR, Parameter
@@ -26,15 +25,6 @@ CARRY = "carry"
 _MANY_STEPS = 1e6  # State that comes without a count of its steps is taken to be this old.
 
 
-def _orthogonalize(direction: Array, settings: SimpleNamespace) -> None:
-    """In bfloat16, as PyTorch does, only where the CPU has it. Emulating it is far slower."""
-    tensor, narrow = torch.from_numpy(direction), pytorch.multiplies_bfloat16()
-    with torch.autocast("cpu", enabled=False):
-        start = tensor.bfloat16() if narrow else tensor
-        result = newton_schulz.orthogonalized(start, settings, torch.addmm, gram=not narrow)
-        tensor.copy_(result).mul_(newton_schulz.rate_factor(direction.shape, settings))
-
-
 class BoundTensor:
     """The arrays have the tensor's axes in memory order, which makes channels-last contiguous.
 
@@ -48,9 +38,10 @@ class BoundTensor:
         check_tensor(name, param)
         _sharding.check_set_is_local(name, param, settings.project)
         kernel = settings.kernel.for_shape(param.shape)
-        _sharding.check_sums_are_local(
-            name, param, settings.rule.name, kernel.reduced_axes(param.ndim)
-        )
+        gathers = kernel.gathers and _sharding.is_sharded_dtensor(param)
+        if not gathers:
+            axes = kernel.reduced_axes(param.ndim)
+            _sharding.check_sums_are_local(name, param, settings.rule.name, axes)
         self.param, self.own = param, local(param).detach()
         array, self._axes = as_array(self.own), None
         strides = self.own.stride()
@@ -58,7 +49,7 @@ class BoundTensor:
             s == 0 and n > 1 for s, n in zip(strides, array.shape, strict=True)
         ):
             raise ValueError(f"{name} is an expanded tensor, whose entries share memory; clone it")
-        has_rows = kernel.needs_c_order or kernel.orthogonalizes
+        has_rows = kernel.needs_c_order or kernel.transform
         if not array.flags.forc and not has_rows and _sharding.ignores_layout(settings.project):
             self._axes = sorted(range(array.ndim), key=lambda axis: -array.strides[axis])
             array = array.transpose(self._axes)
@@ -75,6 +66,8 @@ class BoundTensor:
             and self._axes is None
             and _sharding.splits_only_rows(param),
         )
+        if gathers:
+            self.parameter.gather = functools.partial(_sharding.change_whole, param)
         self.staging = self.as_tensor(self.parameter.given) if self.staged else self.own
         self.state = StateTensors(param, self.parameter, self._axes)
 
@@ -130,7 +123,7 @@ class BoundTensor:
 
     def slot(self, seed: int, state: Mapping[str, Any], *, copy: bool) -> _core.Slot:
         parameter, given = self.parameter, state.get("step")
-        slot = parameter.slot(seed, _orthogonalize)
+        slot = parameter.slot(seed)
         if self._axes is not None and not parameter.is_complex:
             slot.expect_axes(self._axes)
         has_state = state and any(Encoded.find(state, own.name) for own in parameter.kernel.states)

@@ -38,20 +38,22 @@ _OWN_GROUPS = {"params", "model", "optimizer_dict"}  # Keywords that `Trainer` t
 
 
 def create(
-    build: Build, args: Any, given: Recipe | None, options: Mapping[str, Any]
+    build: Build, model: Any, args: Any, given: Recipe | None, options: Mapping[str, Any]
 ) -> torch.optim.Optimizer:
     """`given` is `optimizer_cls_and_kwargs`, and `options` are `optimizer_options`."""
     # `Trainer` gives its decay to the groups itself, and none to those of biases and norms.
     changes = {name: options[name] for name in options.keys() & {"weight_decay"}}
     if recipe := (given[0], {"lr": args.learning_rate, **given[1]}) if given else _recipe_for(args):
         kind, keywords = recipe[0], {**recipe[1], **options}
+        changes["learning_rate"] = keywords["lr"]  # So that a rate of a group's own stands out.
         if (
             not (isinstance(kind, type) and issubclass(kind, Fused))
             or _OWN_GROUPS & keywords.keys()
         ):
             return build(changes, (kind, keywords))
-        return kind(_groups_of(build(changes | {"optim": "adamw_torch"}, None)), **keywords)
-    theirs = build(changes, None)
+        groups = _groups_of(build(changes | {"optim": "adamw_torch"}, None))
+        return kind(kind._groups_for(model, groups), **keywords)
+    theirs = build(changes | {"learning_rate": options.get("lr", args.learning_rate)}, None)
     if (ours := _COUNTERPARTS.get(type(theirs))) is not None:
         names = inspect.signature(ours).parameters.keys() & theirs.defaults.keys()
         return ours(

@@ -102,7 +102,9 @@ class Trainer(PrivateOverrides, transformers.Trainer):
 
         if self.optimizer is None:
             given = self.optimizer_cls_and_kwargs
-            self.optimizer = _trainer_optimizer.create(build, self.args, given, self._options)
+            self.optimizer = _trainer_optimizer.create(
+                build, self.model, self.args, given, self._options
+            )
         else:
             inherited(*args, **kwargs)
         if self._steps_in_backward and self._ours() is None:

@@ -129,7 +129,30 @@ for make in (dt.NAdam, dt.ASGD, dt.Rprop, dt.Lion, partial(dt.Adagrad, rowwise=T
         net, resumed := make(net.parameters()), get_optimizer_state_dict(net, opt)
     )
     torch.testing.assert_close(train(net, resumed, steps=range(3, 6)), expected)
-for make in (dt.Adafactor, dt.LAMB, *[dt.Muon] * hasattr(torch.optim, "Muon")):
+
+
+def matrices_under_muon(params):
+    return dt.Muon([param for param in params if param.ndim == 2], 0.02)
+
+
+dt._peers.pytorch.multiplies_bfloat16 = lambda: False
+# SOAP rotates only the first matrix's columns, whose basis the first gradient decides.
+soap = partial(dt.SOAP, lr=0.02, precondition_frequency=2, max_precond_dim=5)
+whole_models = [partial(dt.MuonAdamW, lr=0.02, use_muon=True), partial(dt.Prodigy, d0=0.01)]
+for make in (*whole_models, soap, *[matrices_under_muon] * hasattr(torch.optim, "Muon")):
+    expected = train(plain := model(), make(plain.parameters()), slice(None))
+    net = DistributedDataParallel(model())
+    torch.testing.assert_close(train(net, make(net.parameters())), expected)
+    if make is not matrices_under_muon:
+        net = DistributedDataParallel(model())
+        zero = ZeroRedundancyOptimizer(net.parameters(), make.func, **make.keywords)
+        torch.testing.assert_close(train(net, zero), expected)
+    if make is not soap:
+        train(net := fully_shard(model(), mesh=mesh), opt := make(net.parameters()), steps=range(3))
+        (resumed := make(net.parameters())).load_state_dict(opt.state_dict())
+        torch.testing.assert_close(train(net, resumed, steps=range(3, 6)), expected)
+train(net := fully_shard(model(), mesh=mesh), dt.SGD(net.parameters()), steps=[0])
+for make in (dt.Adafactor, dt.LAMB, dt.SOAP):
     with pytest.raises(ValueError, match=f"sharded along an axis over which {make.__name__} sums"):
         train(net, make([net[0].weight]))
 

@@ -47,12 +47,16 @@ def automatic(domain: Domain, has_hessian: bool, lr: object) -> str:
     return "gd" if lr is not None else "newton" if has_hessian else "lbfgs"
 
 
+# The first is a method of its own. The others need not settle on the minimum.
+_NO_OPTIONS = {"nesterov", "cautious", "clip_update"}
+
+
 def known_options(name: str, has_line_search: bool = False) -> set[str]:
     if name not in _RULES or (has_line_search and name in ("gd", "nesterov")):
         return {"lbfgs": {"memory"}, "newton": {"max_cg"}}.get(name, set())
     preset = _RULES[name]
     return _RULE_OPTIONS | (
-        preset.rule.settings.keys() - {"nesterov"} if preset.kernel.states else set()
+        preset.rule.settings.keys() - _NO_OPTIONS if preset.kernel.states else set()
     )
 
 
