@@ -88,12 +88,21 @@ def soap_steps(period=20):
     """One period of steps, with its refresh, once the first ones are past."""
     problem = Problem.random("soap", MATRICES)
 
-    def contender(module, **keywords):
-        kind = importlib.import_module(module).SOAP
-        step = on_tensors(problem, partial(kind, precondition_frequency=period, **keywords))
-        for _ in range(period):
-            step.run()
-        return Contender(lambda: [step.run() for _ in range(period)])
+    def contender(module):
+        import torch
+
+        params = [torch.tensor(array, requires_grad=True) for array in problem.weights]
+        gradients = [torch.tensor(array) for array in problem.gradients]
+        optimizer = importlib.import_module(module).SOAP(params, precondition_frequency=period)
+
+        def run():
+            for _ in range(period):
+                for param, gradient in zip(params, gradients, strict=True):
+                    param.grad = gradient.clone()  # heavyball overwrites it, and then drops it.
+                optimizer.step()
+
+        run()
+        return Contender(run)
 
     return {
         OURS: partial(contender, "downslope.torch"),
