@@ -98,7 +98,7 @@ def loop(model_name, optimizer_name):
     return time.perf_counter() - start, memory("VmHWM"), np.mean(losses[-50:])
 
 
-def loops(rounds=1):
+def loops(rounds=3):
     datasets.fashion(), datasets.glosses()  # Raise here if they are missing.
     peers = [(name, "torch") for name in ("torch.optim, default", "torch.optim, fused")]
     runs = [(model, *peer) for model in ("MLP", "embedding") for peer in (*peers, (OURS, "torch"))]
