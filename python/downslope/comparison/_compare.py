@@ -8,8 +8,6 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from tqdm.auto import tqdm
-
 from downslope._engine.checks import flag, integer, number
 from downslope.comparison import _search
 from downslope.comparison._report import Comparison, empty_row
@@ -63,6 +61,8 @@ def compare(
     _check_callables(run, candidates)
     steps, grids = integer("steps", steps, at_least=1), _grids(rates, candidates)
     chosen, rows = _seeds(seeds), [empty_row(name) for name in candidates]
+    from tqdm.auto import tqdm  # Here, so that importing downslope loads NumPy alone.
+
     with tqdm(unit="run", disable=not flag("progress", progress), leave=False) as bar:
         study = _Study(Runs(run, candidates, log, bar), steps, chosen)
         try:
