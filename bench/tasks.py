@@ -106,6 +106,6 @@ TASKS = {
     "transformer": Task(functools.partial(Transformer, 128), gloss_bytes, 16, 1200),
     "convolutions": Task(convolutions, pictures, 128, 2000),
     "dense": Task(dense, pictures, 128, 4000),
-    # The defaults were fixed before this one was run.
+    # A check on the defaults, so never tune them on it.
     "wide-transformer": Task(functools.partial(Transformer, 384), gloss_bytes, 16, 300),
 }
