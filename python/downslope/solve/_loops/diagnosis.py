@@ -137,9 +137,8 @@ def is_too_noisy(point: Point, test: GradientTest) -> bool:
     # Down a valley that has no end, it is the growth of x that makes the noise.
     if test.has_drifted(point) and point.own.noise > _DRIFT_NOISE * rounding:
         return True
-    return point.own.noise > max(
-        rounding, _MOST_NOISE * max(test.reference(point), abs(point.value))
-    )
+    noise = max(point.own.noise, point.own.problem.probe_rounding(point.own))
+    return noise > max(rounding, _MOST_NOISE * max(test.reference(point), abs(point.value)))
 
 
 def is_lost_in_noise(point: Point, test: GradientTest) -> bool:

@@ -106,6 +106,15 @@ class Differences:
         """What noise may contribute to each entry of a central difference."""
         return np.asarray(self._noise_bound(magnitude, eps) / self._central_steps(x, eps))
 
+    def probe_rounding(self, x: Array, eps: float) -> float:
+        """The rounding in the values that a central difference subtracts, from their curvature.
+
+        It dwarfs the noise at x when a step is far too long for its variable.
+        """
+        if not self.curvatures.size:
+            return 0.0
+        return eps * float(np.max(self.curvatures * self._central_steps(x, eps) ** 2))
+
     def measure_noise(self, x: Array, value: Any, eps: float) -> None:
         """Measure the noise, and use central differences with steps for it from now on."""
         flat, lengths = np.ravel(value), self.lengths(x)

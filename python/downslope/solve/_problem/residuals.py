@@ -94,5 +94,8 @@ class Residuals(Objective):
     def gradient_errors(self, point: Point) -> float:
         return 0.0  # Levenberg-Marquardt has its own test, which allows for noise.
 
+    def probe_rounding(self, point: Point) -> float:
+        return 0.0  # The differences are those of the residuals, so theirs is in other units.
+
     def curvatures(self, point: Any, direction: Array) -> Array:
         return np.asarray(np.einsum("ki,ki->i", point.jacobian, point.jacobian) * direction)
