@@ -111,22 +111,19 @@ def rows():
         "test loss",
         "test accuracy",
         "steps to AdamW's loss",
-        "speed-up",
         "bytes of state a parameter",
     )
     for row, (name, keywords, _) in zip(report.rows, RULES.values(), strict=True):
         runs = [train(name, row["rate"], seed, **keywords) for seed in SEEDS]
         losses, accuracies = np.transpose([evaluate(model, *test) for model, _ in runs])
         loss = f"{losses.mean():.3f} ± {losses.std(ddof=1):.3f}"
-        arrival = (
-            (f"{row['steps']:,}", f"{row['speedup']:.2f}×") if row["steps"] else ("not reached", "")
-        )
+        arrival = f"{row['steps']:,}" if row["steps"] else "not reached"
         yield (
             row["name"],
             f"{row['rate']:g}",
             loss,
             f"{accuracies.mean():.1%}",
-            *arrival,
+            arrival,
             f"{runs[0][1]:.2g}",
         )
 

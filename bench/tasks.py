@@ -12,6 +12,7 @@ import downslope as ds
 from bench import datasets
 
 WARMUP_SHARE, CLIP, CONTEXT = 0.05, 1.0, 64
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 @dataclass
@@ -20,6 +21,7 @@ class Task:
     data: Callable[[], tuple]  # Inputs and labels to train on, and then those that are held out.
     batch_size: int
     steps: int  # Of AdamW's run.
+    seeds: int = 3
 
     def __call__(self, make, steps, seed):
         """With clipping, a warm-up and a linear decay. `make` is given the model."""
@@ -61,6 +63,36 @@ def gloss_bytes():
     rows = torch.frombuffer(text, dtype=torch.uint8).long().unfold(0, CONTEXT + 1, CONTEXT + 1)
     rows = rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))]
     return rows[500:, :-1], rows[500:, 1:], rows[:500, :-1], rows[:500, 1:]
+
+
+@functools.cache
+def gloss_topics():
+    """The first 32 tokens of 5,000 glosses, and which of WordNet's 45 files each comes from."""
+    from transformers import AutoTokenizer
+
+    texts, files = datasets.glosses()
+    rows = torch.randperm(len(texts), generator=torch.Generator().manual_seed(0))[:5000]
+    X = AutoTokenizer.from_pretrained(MINILM)(
+        [texts[row] for row in rows], max_length=32, truncation=True, padding="max_length"
+    )
+    X, y = torch.tensor(X["input_ids"]), torch.from_numpy(files)[rows]
+    return X[500:], y[500:], X[:500], y[:500]
+
+
+class Topics(nn.Module):
+    """The pretrained MiniLM, with a new layer on the mean of its tokens."""
+
+    def __init__(self):
+        from transformers import AutoModel
+
+        super().__init__()
+        self.encoder = AutoModel.from_pretrained(MINILM, add_pooling_layer=False)
+        self.head = nn.Linear(self.encoder.config.hidden_size, 45)
+
+    def forward(self, tokens):
+        is_text = tokens != self.encoder.config.pad_token_id
+        states = self.encoder(tokens, attention_mask=is_text).last_hidden_state
+        return self.head((states * is_text[..., None]).sum(1) / is_text.sum(1, keepdim=True))
 
 
 class Block(nn.Module):
@@ -106,6 +138,7 @@ TASKS = {
     "transformer": Task(functools.partial(Transformer, 128), gloss_bytes, 16, 1200),
     "convolutions": Task(convolutions, pictures, 128, 2000),
     "dense": Task(dense, pictures, 128, 4000),
-    # A check on the defaults, so never tune them on it.
-    "wide-transformer": Task(functools.partial(Transformer, 384), gloss_bytes, 16, 300),
+    # These two are a check on the defaults, so never tune those on them.
+    "wide-transformer": Task(functools.partial(Transformer, 384), gloss_bytes, 16, 200, seeds=1),
+    "fine-tune": Task(Topics, gloss_topics, 8, 150, seeds=1),
 }

@@ -1,6 +1,9 @@
 """The rules that take fewer steps: their time to AdamW's loss, and the cost of one step."""
 
 import importlib
+import json
+import statistics
+import time
 from functools import partial
 from pathlib import Path
 
@@ -9,56 +12,103 @@ from bench.harness import OURS, Bar, Contender, Table, Workload
 from bench.report import duration
 from bench.step_peers import Problem, on_tensors
 
-SEEDS = 3
-LOGS = Path("bench/results/time-to-loss")  # A run resumes from these, unless you delete them.
+LOGS = Path("bench/results/time-to-loss")  # The searches resume from these, unless you delete them.
 MATRICES = [(384, 128), (128, 128), (512, 128), (128, 512)] * 2  # Those of the small transformer.
+PEER = "torch.optim.AdamW"
+# Where each search starts: AdamW's rate, MuonAdamW's and SOAP's.
+FIRST_RATES = {
+    "transformer": (1.8e-3, 5.6e-3, 5.6e-3),
+    "convolutions": (5.6e-3, 5.6e-3, 5.6e-3),
+    "dense": (1.8e-3, 1.8e-3, 1.8e-3),
+    "wide-transformer": (1e-3, 5.6e-3, 3.2e-3),
+    "fine-tune": (3.2e-4, 1e-3, 1e-3),
+}
 
 
-def candidates():
+def candidates(name):
     import torch
 
     from bench.tasks import CLIP
 
-    def adamw(model, lr=3e-3):
+    first = FIRST_RATES[name]
+
+    def adamw(model, lr=first[0]):
         return torch.optim.AdamW(model.parameters(), lr, fused=True)
 
-    def muon_adamw(model, lr=1e-2):
+    def muon_adamw(model, lr=first[1]):
         return ds.torch.MuonAdamW(model, lr, clip_norm=CLIP)
 
-    def soap(model, lr=1e-2):
+    def soap(model, lr=first[2]):
         return ds.torch.SOAP(model.parameters(), lr, clip_norm=CLIP)
 
-    return {"torch.optim.AdamW": adamw, "MuonAdamW": muon_adamw, "SOAP": soap}
+    return {PEER: adamw, "MuonAdamW": muon_adamw, "SOAP": soap}
 
 
-def compared(name, **keywords):
+def search(name):
+    """For each rule's best rate, and the steps that it needs."""
     from bench.tasks import TASKS
 
     LOGS.mkdir(parents=True, exist_ok=True)
-    task, rules = TASKS[name], candidates()
+    task, log = TASKS[name], LOGS / f"{name}.jsonl"
+    task.data()
+    return ds.compare(task, candidates(name), task.steps, seeds=task.seeds, log=log, progress=False)
+
+
+def timed(name, found):
+    """{rule: (mean loss, median seconds)} of the runs that the search `found`.
+
+    The rules take turns, since a shared machine's speed drifts over the length of a search.
+    """
+    from bench.tasks import TASKS
+
+    task, rules, runs = TASKS[name], candidates(name), {row["name"]: [] for row in found}
     for make in rules.values():
-        task(make, 2, 0)  # Loads the data and the code.
-    log = LOGS / f"{name}.jsonl"
-    return ds.compare(task, rules, task.steps, **{"seeds": SEEDS, "log": log} | keywords)
+        task(make, 1, 0)  # Loads the code.
+    for seed in range(task.seeds):
+        for row in found:
+            start = time.perf_counter()
+            loss = task(partial(rules[row["name"]], lr=row["rate"]), row["steps"], seed)
+            runs[row["name"]].append((loss, time.perf_counter() - start))
+    return {
+        rule: (statistics.fmean(loss for loss, _ in own), statistics.median(t for _, t in own))
+        for rule, own in runs.items()
+    }
 
 
 def rows(name):
-    report = compared(name, progress=False)
-    report.plot().savefig(LOGS / f"{name}.png", dpi=120)
-    yield (
-        "rule",
-        "best rate",
-        f"loss after {report.steps:,} steps",
-        "steps to AdamW's loss",
-        "time",
-        "speed-up",
-    )
+    report = search(name)
+    final = timed(name, [row for row in report.rows if row["steps"]])
+    (LOGS / f"{name}.json").write_text(json.dumps(final))
+    plot_times(LOGS / "time-to-loss.png")
+    full = f"loss after {report.steps:,} steps"
+    yield "rule", "best rate", full, "steps to AdamW's loss", "their loss", "time", "speed-up"
     for row in report.rows:
-        loss = f"{row['loss']:.3f} ± {row['loss_spread']:.3f}"
-        arrival = "not reached", "", ""
+        arrival = "not reached", "", "", ""
         if row["steps"]:
-            arrival = f"{row['steps']:,}", duration(row["seconds"]), f"{row['speedup']:.2f}×"
-        yield row["name"], f"{row['rate']:g}", loss, *arrival
+            loss, seconds = final[row["name"]]
+            speedup = f"{final[PEER][1] / seconds:.2f}×"
+            arrival = f"{row['steps']:,}", f"{loss:.3f}", duration(seconds), speedup
+        yield row["name"], f"{row['rate']:g}", f"{row['loss']:.3f}", *arrival
+
+
+def plot_times(path):
+    """Of all the tasks that have been timed."""
+    from matplotlib.figure import Figure
+
+    files = {name: LOGS / f"{name}.json" for name in FIRST_RATES}
+    tasks = {name: json.loads(file.read_text()) for name, file in files.items() if file.exists()}
+    figure = Figure(figsize=(9, 3), layout="constrained")
+    axes = figure.subplots()
+    for k, rule in enumerate((PEER, "MuonAdamW", "SOAP")):
+        seconds = [final[rule][1] if rule in final else 0 for final in tasks.values()]
+        shares = [own / final[PEER][1] for own, final in zip(seconds, tasks.values(), strict=True)]
+        bars = axes.bar([at + (k - 1) * 0.28 for at in range(len(tasks))], shares, 0.26, label=rule)
+        axes.bar_label(bars, [f"{s:.0f} s" if s else "not\nreached" for s in seconds], fontsize=8)
+    axes.set_xticks(range(len(tasks)), tasks)
+    axes.set(ylabel="share of AdamW's time")
+    axes.margins(y=0.1)
+    figure.legend(loc="outside upper center", ncols=3, title="Time to tuned AdamW's held-out loss")
+    figure.savefig(path, dpi=110)
 
 
 def muon_step():
@@ -127,8 +177,5 @@ WORKLOADS = [
     Workload("fewer-steps-muon-adamw", muon_step, [Bar(2)], tolerance=None),
     Workload("fewer-steps-soap", soap_steps, [Bar(2)], tolerance=None),
     Workload("fewer-steps-prodigy", prodigy_step, [Bar(4)]),
-    *(
-        Table(f"time-to-loss-{name}", partial(rows, name))
-        for name in ("transformer", "convolutions", "dense", "wide-transformer")
-    ),
+    *(Table(f"time-to-loss-{name}", partial(rows, name)) for name in FIRST_RATES),
 ]

@@ -127,8 +127,9 @@ struct Muon : Response {
   T rate;
   Decay<T> mu, look_ahead;
 
-  Muon(const double* settings, double lr, Clock)
-      : Response{0}, rate(lr), mu(settings[0]), look_ahead(settings[1] ? settings[0] : 1) {}
+  Muon(double momentum, bool nesterov, double lr)
+      : Response{0}, rate(lr), mu(momentum), look_ahead(nesterov ? momentum : 1) {}
+  Muon(const double* settings, double lr, Clock) : Muon(settings[0], settings[1], lr) {}
 
   template <class V>
   DOWNSLOPE_INLINE Move<V> direction(V g, V& b, V&, Site<V>) const {
@@ -143,14 +144,21 @@ struct Muon : Response {
   }
 };
 
-// Muon's half of MuonAdamW, whose settings follow Adam's five.
+// Muon's half of MuonAdamW. Its settings follow Adam's five: μ, and the steps over which it rises.
 template <class T>
 struct MuonAfterAdam : Muon<T> {
   static constexpr RuleInfo kInfo{
       .name = "muon_after_adam", .states = 1, .trial = Trial::transform};
 
+  // Early gradients go stale fast. Starts from 0.5 to 0.8 of μ trained about equally well.
+  static constexpr double kFirstShare = 0.75;
+
+  static double share(double steps, double warmup) {
+    return steps < warmup ? kFirstShare + (1 - kFirstShare) * steps / warmup : 1;
+  }
+
   MuonAfterAdam(const double* settings, double lr, Clock clock)
-      : Muon<T>(settings + 5, lr, clock) {}
+      : Muon<T>(settings[5] * share(clock.steps, settings[6]), true, lr) {}
 };
 
 // The caller transforms the gradient itself, with whatever state, and w moves by η times the

@@ -52,29 +52,34 @@ def adam_direction(state, g, betas):
     return state["s"] / (1 - betas[0] ** t) / (np.sqrt(state["r"] / (1 - betas[1] ** t)) + 1e-8)
 
 
-def muon_direction(state, g):
-    state["b"] = 0.95 * state.get("b", 0) + 0.05 * g
-    u, values, vt = np.linalg.svd((0.95 * state["b"] + 0.05 * g).reshape(len(g), -1), False)
+def muon_direction(state, g, mu):
+    state["b"] = mu * state.get("b", 0) + (1 - mu) * g
+    u, values, vt = np.linalg.svd((mu * state["b"] + (1 - mu) * g).reshape(len(g), -1), False)
     values /= np.linalg.norm(values, 4)
     for a, b, c in _POLAR_EXPRESS:
         values = a * values + b * values**3 + c * values**5
     return (0.2 * max(len(g), g[0].size) ** 0.5 * (u * values) @ vt).reshape(g.shape)
 
 
-def test_muon_adamw_agrees_with_its_formulas(dtype, isa, rng):
+@pytest.mark.parametrize(
+    ("warmup", "shares"), [(0, [1, 1, 1, 1, 1]), (2, [0.75, 0.875, 1, 1, 1])], ids=str
+)
+def test_muon_adamw_agrees_with_its_formulas(warmup, shares, dtype, isa, rng):
     muon = [(8, 8), (40, 7), (7, 40), (24, 28), (24, 29), (6, 3, 2, 2), (1, 5), (9, 4)]
     shapes = [*muon, (), (5,), (1, 6), (1, 1, 4), (4, 0), (9, 4)]
     weights = [rng.standard_normal(shape).astype(dtype) for shape in shapes]
     weights[7] = np.asfortranarray(weights[7])
     expected, states = [np.array(w, np.float64) for w in weights], [{} for _ in shapes]
     overrides = {6: {"use_muon": True}, len(shapes) - 1: {"use_muon": False}}
-    opt = ds.MuonAdamW(weights, 0.1, overrides=overrides)
-    for _ in range(5):
+    opt = ds.MuonAdamW(weights, 0.1, momentum_warmup=warmup, overrides=overrides)
+    for share in shares:
         opt.step(gradients := [rng.standard_normal(shape).astype(dtype) for shape in shapes])
         for k, (w, g, state) in enumerate(zip(expected, gradients, states, strict=True)):
             g = np.float64(g)
             step = (
-                muon_direction(state, g) if k < len(muon) else adam_direction(state, g, (0.9, 0.95))
+                muon_direction(state, g, 0.95 * share)
+                if k < len(muon)
+                else adam_direction(state, g, (0.9, 0.95))
             )
             w[...] = (1 - 0.1 * 0.01) * w - 0.1 * step
     for actual, exact in zip(weights, expected, strict=True):

@@ -211,7 +211,7 @@ def _sides_of(shape: Shape) -> tuple[int, int]:
 
 
 def _muon_adamw(s: SimpleNamespace) -> Kernel:
-    constants = *s.betas, s.eps, False, False, s.momentum, True
+    constants = *s.betas, s.eps, False, False, s.momentum, s.momentum_warmup
     adamw = Kernel("adam", constants, _MOMENTS, "decoupled")
     muon = _on_whole_arrays("muon_after_adam", constants, _MUON_STATES, "decoupled")
     muon = replace(muon, transform="polar_express", gathers=True)
@@ -388,6 +388,7 @@ _ENTRIES = (
             "betas": _betas(0.9, 0.95),
             "momentum": _fraction(0.95),
             "eps": _size(1e-8),
+            "momentum_warmup": Count(300),
             "use_muon": NoneOr(Switch()),
         },
         _muon_adamw,

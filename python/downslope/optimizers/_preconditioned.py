@@ -60,6 +60,8 @@ class MuonAdamW(Optimizer):
         lr: The rate η, as a number or a schedule.
         betas, eps: AdamW's.
         momentum: Muon's, which is Nesterov's.
+        momentum_warmup: The momentum starts at three quarters of its value, and rises evenly over
+            so many steps. With 0 it is constant.
         weight_decay: It is taken from the weights, as in AdamW.
         use_muon: False leaves matrices to AdamW too. Set that in `overrides` for embeddings and for
             the output layer. By default, so does a single row or column, and True includes those.
@@ -85,6 +87,7 @@ class MuonAdamW(Optimizer):
         weight_decay: float = 0.01,
         *,
         eps: float = 1e-8,
+        momentum_warmup: int = 300,
         use_muon: bool | None = None,
         **shared: Unpack[KeywordsBesidesDecay],
     ) -> None:

@@ -70,6 +70,7 @@ class MuonAdamW(Fused):
         weight_decay: float = 0.01,
         *,
         eps: float = 1e-8,
+        momentum_warmup: int = 300,
         use_muon: bool | None = None,
         **shared: Any,
     ) -> None:
