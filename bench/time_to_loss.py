@@ -67,7 +67,7 @@ def timed(name, found):
     for seed in range(task.seeds):
         for row in found:
             start = time.perf_counter()
-            loss = task(partial(rules[row["name"]], lr=row["rate"]), row["steps"], seed)
+            loss = task(partial(rules[row["name"]], lr=row["steps_rate"]), row["steps"], seed)
             runs[row["name"]].append((loss, time.perf_counter() - start))
     return {
         rule: (statistics.fmean(loss for loss, _ in own), statistics.median(t for _, t in own))
@@ -81,13 +81,28 @@ def rows(name):
     (LOGS / f"{name}.json").write_text(json.dumps(final))
     plot_times(LOGS / "time-to-loss.png")
     full = f"loss after {report.steps:,} steps"
-    yield "rule", "best rate", full, "steps to AdamW's loss", "their loss", "time", "speed-up"
+    yield (
+        "rule",
+        "best rate",
+        full,
+        "steps to AdamW's loss",
+        "their rate",
+        "their loss",
+        "time",
+        "speed-up",
+    )
     for row in report.rows:
-        arrival = "not reached", "", "", ""
+        arrival = "not reached", "", "", "", ""
         if row["steps"]:
             loss, seconds = final[row["name"]]
             speedup = f"{final[PEER][1] / seconds:.2f}×"
-            arrival = f"{row['steps']:,}", f"{loss:.3f}", duration(seconds), speedup
+            arrival = (
+                f"{row['steps']:,}",
+                f"{row['steps_rate']:g}",
+                f"{loss:.3f}",
+                duration(seconds),
+                speedup,
+            )
         yield row["name"], f"{row['rate']:g}", f"{row['loss']:.3f}", *arrival
 
 

@@ -158,3 +158,16 @@ def test_bad_arguments(changes, message, run):
         ds.compare(
             **{"run": run, "candidates": CANDIDATES, "steps": 5, "progress": False} | changes
         )
+
+
+def test_a_rule_that_overfits_in_the_full_run_is_tuned_on_a_shorter_one():
+    def run(make, steps, seed):
+        speed, rate, floor = make(None)
+        return floor + math.log(speed * steps / 1000) ** 2 + math.log10(rate * steps / 10) ** 2
+
+    candidates = {"slow": lambda _, lr: (1, lr, 1.0), "fast": lambda _, lr: (3, lr, 0.7)}
+    fast = ds.compare(run, candidates, 1000, progress=False).rows[1]
+    assert fast["loss"] > 1.5
+    assert fast["steps_rate"] > fast["rate"]
+    assert run(lambda _: (3, fast["steps_rate"], 0.7), fast["steps"], 0) <= 1
+    assert fast["steps"] < 500

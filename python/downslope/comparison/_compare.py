@@ -30,10 +30,11 @@ def compare(
 ) -> Comparison:
     """Find each optimizer's best rate, and the time that it needs for the first one's loss.
 
-    Each rate is tuned on runs of `steps`. Then shorter or longer runs at that rate find the fewest
-    steps that end at the first candidate's loss, to within 8%. Each is a whole run, since a
-    schedule depends on its length. Expect about ten runs for each candidate. A run that raises or
-    diverges is recorded, and the others go on. Ctrl-C returns what is known so far.
+    Each rate is tuned on runs of `steps`. Then shorter or longer runs find the fewest steps that
+    end at the first candidate's loss, to within 8%. Each is a whole run, since a schedule depends
+    on its length. A fast rule may overfit in `steps`, so its rate is tuned on half as many too, and
+    that rate is taken if it does well enough there. Expect about a dozen runs for each candidate. A
+    run that raises or diverges is recorded, and the others go on. Ctrl-C returns what is known.
 
     Args:
         run: Your training, as run(make, steps, seed). It builds its optimizer by `make(params)`,
@@ -68,7 +69,7 @@ def compare(
         try:
             for row, candidate in zip(rows, candidates.values(), strict=True):
                 study.tune(row, _search.first_rate(candidate), grids.get(row["name"]))
-                study.time_to(rows[0], row)
+                study.time_to(rows[0], row, grids.get(row["name"]))
         except KeyboardInterrupt:
             warnings.warn("compare was interrupted, so its report is incomplete", stacklevel=2)
             return Comparison(rows, list(study.runs.done.values()), steps, interrupted=True)
@@ -92,29 +93,46 @@ class _Study:
         else:
             row.update(rate=rate, loss=statistics.fmean(losses), loss_spread=_spread(losses))
 
-    def time_to(self, first: Mapping[str, Any], row: dict[str, Any]) -> None:
+    def time_to(
+        self, first: Mapping[str, Any], row: dict[str, Any], given: list[float] | None
+    ) -> None:
         if row["loss"] is None or first["loss"] is None:
             return
-        name, rate = row["name"], row["rate"]
-        if (steps := self._steps if row is first else self._steps_to(first, name, rate)) is None:
+        name = row["name"]
+        rate, steps = (
+            (row["rate"], self._steps) if row is first else self._arrival(first, row, given)
+        )
+        if steps is None:
             return
+        row["steps_rate"] = rate
         seconds = self._seconds(name, steps)
         row.update(steps=steps, seconds=statistics.median(seconds), seconds_spread=_spread(seconds))
         row["speedup"] = first["seconds"] / row["seconds"] if row["seconds"] else math.inf
 
-    def _steps_to(self, first: Mapping[str, Any], name: str, rate: float) -> int | None:
+    def _arrival(
+        self, first: Mapping[str, Any], row: Mapping[str, Any], given: list[float] | None
+    ) -> tuple[float, int | None]:
+        """The rate and the fewest steps that reach the first candidate's loss."""
+        name, seed, half = row["name"], self._seeds[0], max(self._steps // 2, 1)
+
         def may_grow(steps: int) -> bool:
             slowest = _MOST_TIME * first["seconds"]
             return steps < _MOST_STEPS * self._steps and min(self._seconds(name, steps)) < slowest
 
         def reaches(steps: int) -> bool:
-            return self.runs.loss(name, rate, steps, self._seeds[0]) <= target
+            return self.runs.loss(name, rate, steps, seed) <= target
 
-        target = self.runs.loss(first["name"], first["rate"], self._steps, self._seeds[0])
-        steps = _search.fewest_steps(reaches, self._steps, may_grow)
+        target = self.runs.loss(first["name"], first["rate"], self._steps, seed)
+        at_half = functools.partial(self.runs.loss, name, steps=half, seed=seed)
+        rate, start = _search.best_rate(at_half, row["rate"], given, is_near=True), half
+        if not reaches(half) and at_half(rate) > self.runs.loss(
+            name, row["rate"], self._steps, seed
+        ):
+            rate, start = row["rate"], self._steps
+        steps = _search.fewest_steps(reaches, start, may_grow)
         while steps and statistics.fmean(self._losses(name, rate, steps)) > first["loss"]:
             steps = _search.longer(steps) if may_grow(steps) else None
-        return steps
+        return rate, steps
 
     def _losses(self, name: str, rate: float, steps: int) -> list[float]:
         return [self.runs.loss(name, rate, steps, seed) for seed in self._seeds]

@@ -10,7 +10,17 @@ from downslope._engine.pickling import Stored
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_COLUMNS = "rate", "loss", "loss_spread", "steps", "seconds", "seconds_spread", "speedup", "error"
+_COLUMNS = (
+    "rate",
+    "loss",
+    "loss_spread",
+    "steps",
+    "steps_rate",
+    "seconds",
+    "seconds_spread",
+    "speedup",
+    "error",
+)
 
 
 def empty_row(name: str) -> dict[str, Any]:
@@ -24,8 +34,9 @@ class Comparison(Stored):
     Args:
         rows: A dict for each candidate. `name`, `rate` and `loss` give its best rate and its mean
             loss after the full number of steps. `steps` and `seconds` are what it needs for the
-            first candidate's loss, and `speedup` is the first one's time over that. `loss_spread`
-            and `seconds_spread` are standard deviations. `error` says why it has no loss.
+            first candidate's loss, at `steps_rate`, and `speedup` is the first one's time over
+            that. `loss_spread` and `seconds_spread` are standard deviations. `error` says why it
+            has no loss.
         runs: A dict for each run: `name`, `rate`, `steps`, `seed`, `loss`, `seconds` and `error`.
         steps: The full number of steps.
         interrupted: Whether a Ctrl-C ended the comparison.
@@ -69,6 +80,8 @@ class Comparison(Stored):
 
         is_settled = None not in (row["loss"], self.rows[0]["loss"]) and not self.interrupted
         steps = cell("steps", "{:,}") or "not reached" * is_settled
+        if row["steps_rate"] not in (None, row["rate"]):
+            steps += f" at a rate of {row['steps_rate']:g}"
         tuned = cell("rate", "{:g}"), cell("loss", "{:.4g}")
         return row["name"], *tuned, steps, cell("seconds", "{:.3g}"), cell("speedup", "{:.2f}×")
 
@@ -87,9 +100,8 @@ class Comparison(Stored):
             style: dict[str, Any] = {"marker": "o", "markersize": 4, "color": f"C{index}"}
             full = [run for run in own if run["steps"] == self.steps]
             lines += by_rate.plot(*_means(full, "rate", "rate"), **style)
-            by_time.plot(
-                *_means([r for r in own if r["rate"] == row["rate"]], "steps", "seconds"), **style
-            )
+            timed = [run for run in own if run["rate"] == (row["steps_rate"] or row["rate"])]
+            by_time.plot(*_means(timed, "steps", "seconds"), **style)
         for axes in (by_rate, by_time):
             if (target := self.rows[0]["loss"]) is not None:
                 axes.axhline(target, color="gray", linestyle="--", linewidth=1)

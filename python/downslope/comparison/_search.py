@@ -20,10 +20,16 @@ def first_rate(candidate: Callable[..., Any]) -> float:
     return default if isinstance(default, int | float) and 0 < default < math.inf else _USUAL_RATE
 
 
-def best_rate(loss: Callable[[float], float], start: float, given: Sequence[float] | None) -> float:
+def best_rate(
+    loss: Callable[[float], float],
+    start: float,
+    given: Sequence[float] | None,
+    *,
+    is_near: bool = False,
+) -> float:
     """The best of those `given`, or else of a grid that grows until both its neighbours are worse.
 
-    `loss` must remember its results.
+    `loss` must remember its results. If the best `is_near` the start, no long strides are tried.
     """
     if given is not None:
         return min(given, key=loss)
@@ -32,7 +38,7 @@ def best_rate(loss: Callable[[float], float], start: float, given: Sequence[floa
         return float(f"{10 ** (k / _RATES_PER_DECADE):.2g}")
 
     k = first = round(_RATES_PER_DECADE * math.log10(start))
-    for stride in (2, 1):
+    for stride in (1,) if is_near else (2, 1):
         while abs(k - first) < _MOST_DECADES * _RATES_PER_DECADE:
             better = min((k, k - stride, k + stride), key=lambda k: loss(rate(k)))
             if loss(rate(better)) == math.inf:
