@@ -70,7 +70,8 @@ endif()
 # Builds the kernels in namespace downslope::<isa>, with the compiler flags that follow.
 file(GLOB kernel_sources CONFIGURE_DEPENDS cpp/kernels/*.cpp cpp/linear/*.cpp)
 # The matrix products need fused multiply-adds, and promise no bits across thread counts.
-set_source_files_properties(cpp/linear/pass.cpp cpp/linear/coordinates.cpp
+set_source_files_properties(cpp/linear/pass.cpp cpp/linear/coordinates.cpp cpp/linear/cholesky.cpp
+  cpp/linear/cross_products.cpp
   PROPERTIES COMPILE_OPTIONS ${gnu_flag_prefix}-ffp-contract=fast)
 # On x86, GCC orders instructions by their latency only when asked. The codecs gain 5% to 10%.
 set_source_files_properties(cpp/kernels/step.cpp PROPERTIES

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import tempfile
 import time
 import tracemalloc
@@ -147,16 +148,6 @@ def one_epoch(task):
     }
 
 
-def defaults():
-    yield "task", "estimator, at its defaults", "time", "above the optimum"
-    for name, (task, _) in TASKS.items():
-        for contender, estimator in task.estimators().items():
-            if contender in (OURS, task.leader, "SGDClassifier", "lbfgs"):
-                seconds = task.fit(model := estimator())
-                excess = max(task.objective(model) / task.optimum - 1, 0)
-                yield name, contender, duration(seconds), f"{excess:.2%}"
-
-
 def ten_times_the_rows():
     X, y = datasets.fashion_tops()
     yield "rows, from a memory map", "solver", "time for an iteration", "peak extra memory"
@@ -176,6 +167,26 @@ def ten_times_the_rows():
                 yield f"{len(mapped):,}", solver, duration(seconds), f"{peak / 1e6:.0f} MB"
 
 
+def hashed_stream(size):
+    """WordNet's glosses in 2²⁰ hashed columns. Each call takes the next chunk."""
+    from sklearn.feature_extraction.text import HashingVectorizer
+    from sklearn.linear_model import SGDClassifier
+
+    order = np.random.default_rng(0).permutation(len(y := datasets.wordnet_nouns()[1]))
+    X, y = HashingVectorizer().transform(datasets.glosses()[0])[order], y[order]
+    chunks = [
+        (X[at : at + size], y[at : at + size]) for at in range(0, min(100 * size, 110_000), size)
+    ]
+
+    def build(model):
+        model.partial_fit(X, y, classes=[-1, 1])
+        turns = itertools.cycle(chunks)
+        return Contender(lambda: model.partial_fit(*next(turns)))
+
+    models = {OURS: ds.linear.LinearClassifier(), "SGDClassifier": SGDClassifier("log_loss")}
+    return {name: functools.partial(build, model) for name, model in models.items()}
+
+
 def timed(name, contenders, bar):
     return Workload(f"linear-{name}", contenders, [Bar(bar)], None, None, True, most_rounds=5)
 
@@ -186,6 +197,6 @@ WORKLOADS = [
         timed(f"sgd-epoch-{name}", functools.partial(one_epoch, TASKS[f"{name}-logistic"][0]), 1)
         for name in ("wordnet", "fashion")
     ),
-    Table("linear-defaults", defaults),
+    *(timed(f"stream-{n}", functools.partial(hashed_stream, n), 1) for n in (1, 100, 10_000)),
     Table("linear-ten-times-the-rows", ten_times_the_rows),
 ]

@@ -4,10 +4,9 @@ Each contender gets the loosest of a ladder of tolerances that arrives. Its firs
 which lets its compiler run.
 """
 
+import dataclasses
 import functools
 import importlib
-import time
-import warnings
 from functools import partial
 
 import numpy as np
@@ -16,6 +15,7 @@ from scipy import signal, special
 import downslope as ds
 from bench import datasets
 from bench.harness import OURS, Bar, Contender, Missing, Table, Workload
+from bench.linear_grid import one_hot_rows, seconds_of
 from bench.report import duration
 
 ACCURACY = 1e-4
@@ -55,13 +55,6 @@ def peer(path, **keywords):
     return lambda *data, **more: getattr(importlib.import_module(module), name)(
         *data, **keywords, **more
     )
-
-
-def seconds_of(call):
-    with warnings.catch_warnings(action="ignore"):
-        start = time.perf_counter()
-        result = call()
-        return time.perf_counter() - start, result
 
 
 def loosest_tolerance(solve, excess):
@@ -214,6 +207,25 @@ def glm(family):
     return race_estimators(X, y, estimators, half_deviance, l2=alpha)
 
 
+def sparse_poisson():
+    """Both are at their default tolerance."""
+    X, rng = one_hot_rows(10**6, 500, np.random.default_rng(0)), np.random.default_rng(1)
+    y = rng.poisson(np.exp(X @ (rng.standard_normal(500) * (rng.random(500) < 0.3)) / 4))
+    settings = {"alpha": 1e-4, "l1_ratio": 1}
+    estimators = {
+        OURS: partial(ds.linear.LinearRegressor, "poisson", **settings),
+        "glum": peer("glum.GeneralizedLinearRegressor", family="poisson", **settings),
+    }
+
+    def build(name):
+        model = estimators[name]().fit(X, y)
+        value = special.kl_div(y, model.predict(X)).mean() + 1e-4 * np.abs(model.coef_).sum()
+        contender = timed(lambda: estimators[name]().fit(X, y))
+        return dataclasses.replace(contender, facts={"objective": f"{value:.6f}"})
+
+    return {name: partial(build, name) for name in estimators}
+
+
 def separable_hinge(rows, columns):
     """LIBLINEAR penalizes the intercept, and so do both `LinearSVC`s."""
     X, scores = correlated(rows, columns, "C")
@@ -256,6 +268,7 @@ RACES = {
     **{f"lasso-cv-{n}x{p}": (partial(cross_validation, n, p), 3) for n, p in SHAPES},
     **{f"ridge-{n}x{p}": (partial(ridge, n, p), 1) for n, p in [*SHAPES, WIDE]},
     **{family: (partial(glm, family), 2) for family in ("poisson", "gamma")},
+    "l1-poisson-one-hot": (sparse_poisson, 1.5),
     **{
         f"separable-hinge-{p}": (partial(separable_hinge, 2000, p), bar)
         for p, bar in [(1000, 1), (10_000, 1.5)]

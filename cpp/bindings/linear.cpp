@@ -10,6 +10,8 @@
 namespace downslope {
 namespace {
 
+constexpr std::size_t kOutputsToShareColumns = 3;
+
 double run_pass(const BoundDataTerm& term, PassKind kind, py::handle model, py::handle total,
                 py::handle rows, py::handle slopes, py::handle curvatures, double smoothing,
                 py::handle multipliers) {
@@ -27,10 +29,18 @@ double run_pass(const BoundDataTerm& term, PassKind kind, py::handle model, py::
   require((pass.model || kind == PassKind::transpose) && (pass.slopes || kind == PassKind::loss));
   require(kind != PassKind::hessian || pass.curvatures || data.loss == kSoftmax);
   require(smoothing == 0 || (pass.multipliers && data.outputs == 1));
-  pass.workers = term.x().workers(pass.subset.count, pass.total ? data.x.columns : 0);
-  const auto scratch = uninitialized(term.scratch_size(pass.workers, pass.total));
+  const std::size_t count = pass.subset.count, outputs = data.outputs;
+  const int threads = term.x().workers(count, 0, outputs);
+  pass.workers = pass.total ? term.x().workers(count, term.model_size(), outputs) : threads;
+  // Every worker then reads all the rows, which pays only beside many outputs.
+  const bool shares_columns =
+      pass.workers < threads && data.x.starts && outputs >= kOutputsToShareColumns;
+  const auto factors = uninitialized(shares_columns ? count * outputs : 0);
+  if (shares_columns) pass.workers = threads, pass.factors = factors.get();
+  const auto scratch =
+      uninitialized(term.scratch_size(pass.workers, pass.total && !shares_columns));
   pass.scratch = scratch.get();
-  const ReleaseGil release(data.x.stored);
+  const ReleaseGil release(data.x.stored * data.outputs);
   return linear_kernels().pass(data, pass);
 }
 
@@ -83,9 +93,12 @@ double conjugates(const BoundTargets& bound, py::handle duals) {
 py::tuple ascend(const BoundDataTerm& term, py::handle rows, py::handle duals, py::handle model,
                  py::handle correlations, py::handle inverse_l2, py::handle l1,
                  double intercept_inverse_l2, py::handle row_norms, py::handle means,
-                 py::handle centred, double margin) {
+                 py::handle centred, double margin, py::handle crowding, py::handle replicas) {
   const DataTerm& data = term.data();
-  require(!rows.is_none() && (data.outputs == 1 || data.loss == kSoftmax));
+  const std::size_t workers = replicas.is_none() ? 1 : py::len(replicas);
+  const std::size_t room = term.model_size() + (correlations.is_none() ? 0 : data.x.columns);
+  require(workers == 1 || (workers > 1 && data.outputs == 1 && data.rows > 0));
+  require(!rows.is_none() && !data.x.by_column && (data.outputs == 1 || data.loss == kSoftmax));
   const Subset subset = term.x().subset(rows);
   const auto scratch = uninitialized(data.outputs);
   const DualState state{
@@ -98,7 +111,10 @@ py::tuple ascend(const BoundDataTerm& term, py::handle rows, py::handle duals, p
       .row_norms = doubles(row_norms, data.x.rows),
       .centre = term.x().centre(means, centred),
       .margin = margin,
-      .scratch = scratch.get()};
+      .scratch = scratch.get(),
+      .workers = int(workers),
+      .crowding = workers > 1 ? doubles(crowding, data.x.columns) : nullptr,
+      .replicas = writable_doubles_or_null(replicas, workers * room)};
   DualProgress progress;
   {
     const ReleaseGil release(data.x.stored);
@@ -126,15 +142,16 @@ struct Projector {
 };
 
 // `arrays` holds the model, the average, the gradient, the metric and then the rule's state.
-void descend(const BoundDataTerm& term, py::handle rows, std::size_t batch_size, double population,
-             py::handle rates, py::handle average_weights, const Group& group, py::handle clock,
-             double l1, double l2, py::handle factors, py::handle cumulative, bool fit_intercept,
-             const std::vector<py::object>& arrays, py::handle units, py::handle means,
-             py::handle centred, py::handle set) {
+double descend(const BoundDataTerm& term, py::handle rows, std::size_t batch_size,
+               double population, py::handle rates, py::handle average_weights, const Group& group,
+               py::handle clock, double l1, double l2, py::handle factors, py::handle cumulative,
+               bool fit_intercept, const std::vector<py::object>& arrays, py::handle units,
+               py::handle means, py::handle centred, py::handle set) {
   const DataTerm& data = term.data();
   const std::size_t size = term.model_size(), columns = data.x.columns;
   const int states = step_kernels().rules[group.rule].states;
-  require(!rows.is_none() && batch_size > 0 && int(arrays.size()) == 4 + states);
+  require(!rows.is_none() && !data.x.by_column && batch_size > 0 &&
+          int(arrays.size()) == 4 + states);
 
   Minibatches job{};
   job.order = term.x().subset(rows);
@@ -181,7 +198,13 @@ void descend(const BoundDataTerm& term, py::handle rows, std::size_t batch_size,
   const auto scratch = uninitialized(data.outputs + term.scratch_size(job.workers, true));
   job.scratch = scratch.get();
   const ReleaseGil release(data.x.stored);
-  linear_kernels().descend(data, job);
+  return linear_kernels().descend(data, job);
+}
+
+void feel_penalty(const py::array& w, py::handle metric, py::handle time, double l1, double l2) {
+  const std::size_t n = w.size();
+  linear_kernels().feel_penalty(n, writable_doubles(w, n), doubles(metric, n), doubles(time, n), l1,
+                                l2);
 }
 
 // Fisher and Yates's shuffle. Unlike std::shuffle, it gives one order on every platform.
@@ -215,6 +238,7 @@ void bind_linear(py::module_& module) {
       .def("descend", &descend);
   module.def("multiply_matrix", &multiply);
   module.def("add_transposed_product", &multiply_transposed);
+  module.def("feel_penalty", &feel_penalty);
   module.def("shuffle", &shuffle);
 }
 

@@ -3,6 +3,7 @@
 #include <pybind11/native_enum.h>
 
 #include <algorithm>
+#include <cmath>
 
 #include "bindings/module.h"
 #include "kernels/loss_api.h"
@@ -13,7 +14,7 @@ namespace {
 
 py::array moments(const BoundMatrix& bound, py::handle weights, py::handle shift) {
   const Matrix& x = bound.matrix();
-  const int workers = bound.workers(x.rows, 3 * x.columns);
+  const int workers = x.by_column ? 1 : bound.workers(x.rows, 3 * x.columns);
   py::array_t<double> sums({std::size_t(workers), std::size_t{3}, x.columns});
   const double *const shares = doubles(weights, x.rows), *const origin = doubles(shift, x.columns);
   double* const out = sums.mutable_data();
@@ -41,19 +42,6 @@ py::array row_norms(const BoundMatrix& bound, py::handle factors, py::handle mea
   const ReleaseGil release(x.stored);
   linear_kernels().row_norms(x, scales, origin, out);
   return norms;
-}
-
-void gather(const BoundMatrix& bound, py::handle rows, py::handle factors, py::handle scales,
-            py::handle means, const py::array& out) {
-  const Matrix& x = bound.matrix();
-  const Subset subset = bound.subset(rows);
-  const bool is_double = element_of(out) == Element::float64;
-  const double *const by_row = doubles(factors, subset.count), *const by_column =
-                                                                   doubles(scales, x.columns);
-  const double* const origin = doubles(means, x.columns);
-  void* const to = writable(out, real_element(is_double), subset.count * x.columns);
-  const ReleaseGil release(out.size());
-  linear_kernels().gather(x, subset, by_row, by_column, origin, to, is_double);
 }
 
 }  // namespace
@@ -85,7 +73,7 @@ BoundMatrix::BoundMatrix(py::array values, py::object indices, py::object starts
       throw py::value_error("a kernel was given a matrix of the wrong shape, dtype or layout");
     }
     x.values = values.data();
-    x.row_stride = values.strides(0) / item;
+    x.stride = values.strides(0) / item;
   } else {
     x.wide_indices = element_of(starts) == Element::int64;
     const Element index = x.wide_indices ? Element::int64 : Element::int32;
@@ -105,6 +93,14 @@ const Matrix& BoundMatrix::matrix() const {
   return matrix_;
 }
 
+BoundMatrix BoundMatrix::transposed() const {
+  require(!matrix_.starts && !matrix_.by_column);
+  BoundMatrix other = *this;
+  std::swap(other.matrix_.rows, other.matrix_.columns);
+  other.matrix_.by_column = true;
+  return other;
+}
+
 Subset BoundMatrix::subset(py::handle rows) const {
   if (rows.is_none()) return {nullptr, matrix_.rows};
   return {checked_indices(rows, matrix_.rows), py::len(rows)};
@@ -116,9 +112,10 @@ Centre BoundMatrix::centre(py::handle means, py::handle columns) const {
           py::len(columns)};
 }
 
-int BoundMatrix::workers(std::size_t rows, std::size_t total) const {
+int BoundMatrix::workers(std::size_t rows, std::size_t total, std::size_t outputs) const {
   const double work = (double(matrix_.stored) / std::max<double>(matrix_.rows, 1) + 8) * rows;
-  return int(std::clamp<double>(work / (total + 1), 1, workers_for(std::size_t(work / 8))));
+  const int threads = workers_for(std::size_t(work * std::sqrt(outputs) / 4));
+  return int(std::clamp<double>(work / (total + 1), 1, threads));
 }
 
 BoundTargets::BoundTargets(const std::string& loss, double parameter, std::size_t outputs,
@@ -171,7 +168,7 @@ void bind_matrix(py::module_& module) {
       .def("moments", &moments)
       .def("add_moments", &add_moments)
       .def("row_norms", &row_norms)
-      .def("gather", &gather);
+      .def("transposed", &BoundMatrix::transposed);
 }
 
 }  // namespace downslope

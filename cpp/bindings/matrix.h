@@ -17,11 +17,13 @@ class BoundMatrix {
   Defect defect() const { return defect_; }
   const py::array& squared_norms() const { return squared_norms_; }
   const Matrix& matrix() const;  // Raises unless it is free of defects.
+  // A view of a dense matrix, which lies by column. Its `squared_norms` are those of the columns.
+  BoundMatrix transposed() const;
 
   Subset subset(py::handle rows) const;  // None is all rows.
   Centre centre(py::handle means, py::handle columns) const;
   // How many workers pay for `rows` rows, if each has to add up `total` numbers of its own.
-  int workers(std::size_t rows, std::size_t total) const;
+  int workers(std::size_t rows, std::size_t total, std::size_t outputs = 1) const;
 
  private:
   py::tuple owners_;
@@ -54,7 +56,7 @@ class BoundDataTerm {
   std::size_t model_size() const { return data_.outputs * (data_.x.columns + 1); }
   std::size_t slope_count() const { return data_.outputs * data_.x.rows; }
   std::size_t scratch_size(int workers, bool totals) const {
-    return workers * kTileRows * data_.outputs + (totals ? (workers - 1) * model_size() : 0);
+    return workers * scores_room(data_) + (totals ? (workers - 1) * model_size() : 0);
   }
 
  private:

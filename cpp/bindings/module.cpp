@@ -2,9 +2,13 @@
 
 #include <pybind11/native_enum.h>
 
+#include <algorithm>
+
+#include "bindings/interpreter.h"
 #include "runtime/heap.h"
 #include "runtime/isa.h"
 #include "runtime/openmp.h"
+#include "runtime/pool.h"
 #include "runtime/threads.h"
 
 namespace py = pybind11;
@@ -12,6 +16,17 @@ using namespace downslope;
 
 // threadpoolctl tells this library from other modules named _core by this symbol.
 extern "C" PYBIND11_EXPORT void downslope_library() {}
+
+// Calls function(k) for each k below `count`, on `threads` threads in all.
+static void call_in_teams(py::handle function, int count, int threads) {
+  constexpr std::size_t kLong = std::size_t{1} << 30;  // Enough work to wake every helper.
+  const auto run = [](void* context, int task) {
+    const HoldGil hold;
+    call_python(*static_cast<py::handle*>(context), task);
+  };
+  const ReleaseGil release(kLong);
+  run_in_teams({run, &function, std::max(count, 0), kLong}, std::clamp(threads, 1, most_threads()));
+}
 
 PYBIND11_MODULE(_core, module) {
   py::native_enum<Isa>(module, "Isa", "enum.Enum")
@@ -36,7 +51,8 @@ PYBIND11_MODULE(_core, module) {
   module.def("set_default_thread_count", &set_default_thread_count);
   module.def("set_thread_limit", &set_thread_limit);
   module.def("thread_limit", &thread_limit);
-  module.def("make_this_thread_serial", &make_this_thread_serial);
+  module.def("call_in_teams", &call_in_teams);
+  module.def("time_regions", &time_regions);
   module.def("mark_forked", &mark_forked);
 
   module.def("keep_freed_memory", &keep_freed_memory);
@@ -55,4 +71,5 @@ PYBIND11_MODULE(_core, module) {
   bind_matrix(module);
   bind_linear(module);
   bind_working_set(module);
+  bind_second_order(module);
 }

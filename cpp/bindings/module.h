@@ -18,5 +18,6 @@ void bind_watch(pybind11::module_& module);
 void bind_matrix(pybind11::module_& module);
 void bind_linear(pybind11::module_& module);
 void bind_working_set(pybind11::module_& module);
+void bind_second_order(pybind11::module_& module);
 
 }  // namespace downslope

@@ -1,4 +1,4 @@
-// The columns on which coordinate descent works.
+// Coordinate descent, on a matrix or on the columns of a working set.
 #include <algorithm>
 
 #include "bindings/matrix.h"
@@ -7,8 +7,25 @@
 namespace downslope {
 namespace {
 
-// A Cholesky factor of this many columns takes 34 MB and about a second. Beyond it, sweeps go on.
-constexpr std::size_t kLargestSupport = 2048;
+// `penalty` has four rows, with an entry for each coordinate: l1, l2, and the two bounds.
+Coordinates coordinates_of(py::handle penalty, py::handle w, double reduction, double negligible) {
+  const std::size_t n = py::len(w);
+  const double* const terms = doubles(penalty, 4 * n);
+  return {n,         terms,     terms + n, terms + 2 * n, terms + 3 * n, writable_doubles(w, n),
+          reduction, negligible};
+}
+
+// The Hessian is the top left corner of `matrix`. Returns whether the descent has ended.
+bool descend_on_matrix(const py::array& matrix, py::handle gradient, py::handle penalty,
+                       double reduction, double negligible, py::handle w) {
+  const Coordinates problem = coordinates_of(penalty, w, reduction, negligible);
+  const std::size_t side = py::len(matrix);
+  require(side >= problem.count);
+  const MatrixQuadratic quadratic{doubles(matrix, side * side), side,
+                                  writable_doubles(gradient, problem.count)};
+  const ReleaseGil release(16 * problem.count * problem.count);  // It takes many sweeps.
+  return linear_kernels().descend_on_matrix(problem, quadratic).has_ended;
+}
 
 class WorkingSet {
  public:
@@ -16,8 +33,8 @@ class WorkingSet {
   void extend(py::object transposed) {
     const Matrix& x = transposed.cast<const BoundMatrix&>().matrix();
     if (owners_.empty()) kind_ = x;
-    require(!x.wide_indices && x.columns == kind_.columns && x.is_double == kind_.is_double &&
-            !x.starts == !kind_.starts);
+    require(!x.wide_indices && !x.by_column && x.columns == kind_.columns &&
+            x.is_double == kind_.is_double && !x.starts == !kind_.starts);
     owners_.append(transposed);
     const auto* const values = static_cast<const char*>(x.values);
     const auto* const starts = static_cast<const std::int32_t*>(x.starts);
@@ -28,12 +45,11 @@ class WorkingSet {
                             static_cast<const std::int32_t*>(x.indices) + starts[j],
                             std::size_t(starts[j + 1] - starts[j])});
       } else {
-        columns_.push_back({values + item * x.row_stride * std::ptrdiff_t(j), nullptr, x.columns});
+        columns_.push_back({values + item * x.stride * std::ptrdiff_t(j), nullptr, x.columns});
       }
     }
   }
 
-  // `penalty` has four rows, with an entry for each member: l1, l2, and the lower and upper bounds.
   py::tuple descend(py::handle members, py::handle slopes, py::handle curvatures,
                     py::handle penalty, bool fit_intercept, double reduction, double negligible,
                     py::handle w, const py::array& change) const {
@@ -43,36 +59,20 @@ class WorkingSet {
     std::vector<Column> chosen(count);
     std::transform(places, places + count, chosen.begin(),
                    [&](std::int64_t j) { return columns_[j]; });
-    const std::size_t largest = std::min(count, kLargestSupport), side = largest + kFactorPadding;
-    const auto row_scratch = uninitialized(kGramBlock * rows), factor = uninitialized(side * side);
-    const auto column_scratch = uninitialized((kExtrapolationDepth + 6) * count);
-    std::vector<std::size_t> lists(2 * count);
-    const double* const terms = doubles(penalty, 4 * count);
-    const Quadratic problem{.is_double = kind_.is_double,
-                            .is_sparse = kind_.starts != nullptr,
-                            .fit_intercept = fit_intercept,
-                            .rows = rows,
-                            .count = count,
-                            .columns = chosen.data(),
-                            .slopes = doubles(slopes, rows),
-                            .curvatures = doubles(curvatures, rows),
-                            .l1 = terms,
-                            .l2 = terms + count,
-                            .lower = terms + 2 * count,
-                            .upper = terms + 3 * count,
-                            .w = writable_doubles(w, count),
-                            .change = writable_doubles(change, rows),
-                            .reduction = reduction,
-                            .negligible = negligible,
-                            .largest_support = largest,
-                            .row_scratch = row_scratch.get(),
-                            .column_scratch = column_scratch.get(),
-                            .factor = factor.get(),
-                            .lists = lists.data()};
+    const Coordinates problem = coordinates_of(penalty, w, reduction, negligible);
+    require(problem.count == count);
+    const ColumnQuadratic quadratic{.is_double = kind_.is_double,
+                                    .is_sparse = kind_.starts != nullptr,
+                                    .fit_intercept = fit_intercept,
+                                    .rows = rows,
+                                    .columns = chosen.data(),
+                                    .slopes = doubles(slopes, rows),
+                                    .curvatures = doubles(curvatures, rows),
+                                    .change = writable_doubles(change, rows)};
     CoordinateProgress progress;
     {
-      const ReleaseGil release(kExtrapolationDepth * rows * count);  // It takes many sweeps.
-      progress = linear_kernels().descend_coordinates(problem);
+      const ReleaseGil release(8 * rows * count);  // It takes many sweeps.
+      progress = linear_kernels().descend_on_columns(problem, quadratic);
     }
     return py::make_tuple(progress.intercept_change, progress.first_gain);
   }
@@ -86,6 +86,7 @@ class WorkingSet {
 }  // namespace
 
 void bind_working_set(py::module_& module) {
+  module.def("descend_on_matrix", &descend_on_matrix);
   py::class_<WorkingSet>(module, "WorkingSet")
       .def(py::init<>())
       .def("extend", &WorkingSet::extend)

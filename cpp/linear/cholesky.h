@@ -1,80 +1,71 @@
-// A Cholesky factorization from which variables can be taken out, for an active-set method.
+// Cholesky factorizations of matrices with a diagonal of about 1.
 #pragma once
 
 #include "kernels/reduce.h"
-#include "linear/linear_api.h"
+#include "linear/buffer.h"
 
 namespace downslope::DOWNSLOPE_ISA {
 
-// A = RᵀR, for a matrix with a diagonal of about 1. The caller fills the upper triangle.
+// Added to the diagonal. It is above the rounding of the factorization, so dependent columns give a
+// long step in a finite direction.
+constexpr double kRoundingShift = 1e-13;
+
+// Overwrites b with (RᵀR)⁻¹b. diagonal(i) points at that entry of R, which the row's others follow.
+template <class Diagonal>
+void solve_factored(size_t n, Diagonal diagonal, double* b) {
+  for (size_t i = 0; i < n; ++i) {
+    const auto* const row = diagonal(i);
+    each(n - i - 1, [=, factor = b[i] /= row[0], later = b + i + 1](size_t j)
+                        DOWNSLOPE_LAMBDA { later[j] -= factor * row[j + 1]; });
+  }
+  for (size_t i = n; i-- > 0;) {
+    const auto* const row = diagonal(i);
+    const double* const later = b + i + 1;
+    b[i] -= sum(n - i - 1, [=](size_t j) DOWNSLOPE_LAMBDA { return row[j + 1] * later[j]; });
+    b[i] /= row[0];
+  }
+}
+
+// Of RᵀR, from above, by inverse iteration. It is within a small factor.
+template <class Diagonal>
+double least_eigenvalue_of(size_t n, Diagonal diagonal) {
+  constexpr int kSteps = 3;
+  const Buffer<double> vector(n);
+  double* const v = vector.data();
+  std::uint64_t random = 1;  // Knuth's generator. Any start will do that has no pattern.
+  for (size_t i = 0; i < n; ++i) {
+    v[i] = double(std::int64_t(random = random * 6364136223846793005u + 1442695040888963407u));
+  }
+  const auto normalize = [=] {
+    const double length = sqrt(sum(n, [=](size_t i) DOWNSLOPE_LAMBDA { return v[i] * v[i]; }));
+    each(n, [=](size_t i) DOWNSLOPE_LAMBDA { v[i] /= length; });
+    return length;
+  };
+  double growth = normalize();
+  for (int step = 0; step < kSteps; ++step) solve_factored(n, diagonal, v), growth = normalize();
+  return 1 / growth;
+}
+
+// A = RᵀR, in the upper triangle of the caller's memory. The lower one is left alone.
 class Cholesky {
  public:
-  // Added to the diagonal. It is above the rounding of the factorization, so dependent columns give
-  // a long step in a finite direction.
-  static constexpr double kShift = 1e-13;
-
-  Cholesky(double* memory, size_t n)
-      : memory_(memory), n_(n), stride_((n / kFactorPadding + 1) * kFactorPadding) {
-    each(n * stride_, [=](size_t i) DOWNSLOPE_LAMBDA { memory[i] = 0; });
-  }
+  Cholesky(double* memory, size_t n, size_t stride) : memory_(memory), n_(n), stride_(stride) {}
 
   DOWNSLOPE_INLINE double* operator[](size_t i) const { return memory_ + i * stride_; }
-
-  void factorize() const {
-    for (size_t i = 0; i < n_; ++i) {
-      const size_t first = i / kFactorPadding * kFactorPadding, width = stride_ - first;
-      double* const row = (*this)[i] + first;
-      const size_t at = i - first;
-      size_t k = 0;
-      for (; k + 4 <= i; k += 4) {  // Four earlier rows share each load and store of this one.
-        const double *const a = (*this)[k] + first, *const b = a + stride_, *const c = b + stride_,
-                            *const d = c + stride_;
-        each(width, [=, p = a[at], q = b[at], r = c[at], s = d[at]](size_t j) DOWNSLOPE_LAMBDA {
-          row[j] -= (p * a[j] + q * b[j]) + (r * c[j] + s * d[j]);
-        });
-      }
-      for (; k < i; ++k) subtract(width, (*this)[k][i], (*this)[k] + first, row);
-      const double pivot = sqrt(max(row[at], 0.0) + kShift);
-      each(width, [=, inverse = 1 / pivot](size_t j)
-                      DOWNSLOPE_LAMBDA { row[j] = j > at ? row[j] * inverse : 0; });
-      row[at] = pivot;
-    }
+  DOWNSLOPE_INLINE auto diagonal() const {
+    return [memory = memory_, step = stride_ + 1](size_t i) { return memory + i * step; };
   }
 
-  // Overwrites b with A⁻¹b.
-  void solve(double* b) const {
-    for (size_t i = 0; i < n_; ++i)
-      subtract(n_ - i - 1, b[i] /= (*this)[i][i], (*this)[i] + i + 1, b + i + 1);
-    for (size_t i = n_; i-- > 0;) {
-      const double *const row = (*this)[i] + i + 1, *const later = b + i + 1;
-      b[i] =
-          (b[i] - sum(n_ - i - 1, [=](size_t j) DOWNSLOPE_LAMBDA { return row[j] * later[j]; })) /
-          row[-1];
-    }
-  }
-
-  // Gives variable v the row and column of the identity. Givens rotations fold its row into the
-  // rest.
-  void remove(size_t v) const {
-    double* const gone = (*this)[v];
-    for (size_t i = 0; i < v; ++i) (*this)[i][v] = 0;
-    for (size_t i = v + 1; i < n_; ++i) {
-      double* const row = (*this)[i];
-      const double length = sqrt(row[i] * row[i] + gone[i] * gone[i]);
-      each(n_ - i, [a = row + i, b = gone + i, c = row[i] / length, s = gone[i] / length](size_t j)
-                       DOWNSLOPE_LAMBDA {
-                         const double kept = c * a[j] + s * b[j];
-                         b[j] = c * b[j] - s * a[j], a[j] = kept;
-                       });
-      gone[i] = 0;
-    }
-    gone[v] = 1;
-  }
+  // Scales the matrix on both sides to a diagonal of ones, and writes the factors that do so.
+  void equilibrate(double* factors) const;
+  // Of the matrix plus `shift` times the identity. Returns false if that is not positive definite.
+  bool factorize(double shift) const;
+  void solve(double* b) const { solve_factored(n_, diagonal(), b); }
+  // Gives variable v the row and column of the identity, for an active-set method.
+  void remove(size_t v) const;
 
  private:
-  DOWNSLOPE_INLINE static void subtract(size_t n, double factor, const double* x, double* from) {
-    each(n, [=](size_t j) DOWNSLOPE_LAMBDA { from[j] -= factor * x[j]; });
-  }
+  bool factorize_corner(size_t first, size_t last, double shift) const;
 
   double* memory_;
   size_t n_, stride_;

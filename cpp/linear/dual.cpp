@@ -3,7 +3,13 @@
 // The primal is Σ weightᵢ·loss(yᵢ, xᵢ·w + b) + Σ l1ⱼ·|wⱼ| + ½·l2ⱼ·(wⱼ - centreⱼ)². Each row has a
 // dual variable aᵢ, which is the loss's slope at the optimum, and w follows from the correlations
 // l2·centre - Σ weightᵢ·aᵢ·xᵢ. A step maximizes the dual in one aᵢ, and updates w to match.
+//
+// Threads share the rows, and each works on a replica of w until they merge, as in Snap ML
+// (Ioannou, Dünner and Parnell, 2019). To allow for the moves that it does not see, a replica
+// counts its own several times (Ma et al., 2015). Here that factor is each column's own, so that
+// rare columns, which make up most of a sparse row's norm, slow no step.
 #include "kernels/softmax.h"
+#include "linear/buffer.h"
 #include "linear/duals.h"
 #include "linear/rows.h"
 #include "linear/solvers.h"
@@ -37,10 +43,15 @@ struct Primal {
     const size_t first = rows.place(k, 0, outputs), stride = rows.place(0, 1, outputs);
     double* const w = state.model + first;
     state.model[outputs * rows.x.columns + k] += state.intercept_inverse_l2 * amount;
-    const auto move = [&](auto change) DOWNSLOPE_LAMBDA {
+    const auto move_by = [&](auto change) DOWNSLOPE_LAMBDA {
       row.each_entry(change);
       if (!state.centre.means) return;
       centre_entries([=](size_t j, double mean) DOWNSLOPE_LAMBDA { change(j, -mean); });
+    };
+    const auto move = [&](auto change) DOWNSLOPE_LAMBDA {
+      if (state.workers == 1) return move_by(change);
+      move_by([=, crowding = state.crowding](size_t j, double x)
+                  DOWNSLOPE_LAMBDA { change(j, crowding[j] * x); });
     };
     if (!state.correlations) {
       const double scaled = amount * state.inverse_l2[0];
@@ -153,9 +164,7 @@ template <class Rows>
   return {each_row(rows, data, state, subset, update), 0, 0};
 }
 
-}  // namespace
-
-DualProgress ascend(const DataTerm& data, const DualState& state, Subset subset) {
+DualProgress ascend_alone(const DataTerm& data, const DualState& state, Subset subset) {
   return visit_rows(data.x, [&](auto rows) {
     if (data.loss == kSoftmax) return ascend_softmax(rows, data, state, subset);
     DualProgress progress{};
@@ -165,6 +174,63 @@ DualProgress ascend(const DataTerm& data, const DualState& state, Subset subset)
     });
     return progress;
   });
+}
+
+// Adds the replicas' moves to the state.
+void merge(const DataTerm& data, const DualState& state, size_t room) {
+  const size_t columns = data.x.columns, workers = size_t(state.workers);
+  double* const shared = state.correlations ? state.correlations : state.model;
+  double* const first = state.replicas + (state.correlations ? columns + 1 : 0);
+  each_range(columns, state.workers, columns * workers, [&](size_t begin, size_t end) {
+    each_block<kSegmentUnit>(begin, end, [&](size_t at, size_t n) {
+      double *const moves = first + at, *const to = shared + at;
+      each(n, [=](size_t j) DOWNSLOPE_LAMBDA { moves[j] -= to[j]; });
+      for (size_t k = 1; k < workers; ++k) {
+        each(n, [=](size_t j) DOWNSLOPE_LAMBDA { moves[j] += moves[k * room + j] - to[j]; });
+      }
+      each(n,
+           [=, by = state.crowding + at](size_t j) DOWNSLOPE_LAMBDA { to[j] += moves[j] / by[j]; });
+      if (!state.correlations) return;
+      each(n, [=, w = state.model + at, inverse_l2 = state.inverse_l2 + at,
+               l1 = state.l1 + at](size_t j)
+                  DOWNSLOPE_LAMBDA { w[j] = inverse_l2[j] * soft_threshold(to[j], l1[j]); });
+    });
+  });
+  double move = 0;
+  for (size_t k = 0; k < workers; ++k)
+    move += state.replicas[k * room + columns] - state.model[columns];
+  state.model[columns] += move / double(workers);
+}
+
+}  // namespace
+
+DualProgress ascend(const DataTerm& data, const DualState& state, Subset subset) {
+  const int workers = state.workers;
+  if (workers == 1) return ascend_alone(data, state, subset);
+  const size_t columns = data.x.columns, room = columns + 1 + (state.correlations ? columns : 0);
+  const Buffer<DualProgress> parts(workers);
+  in_parallel(workers, workers, subset.count * (data.x.stored / data.x.rows + 1) * 8, [&](int k) {
+    DualState own = state;
+    own.model = state.replicas + k * room;
+    own.intercept_inverse_l2 *= workers;
+    copy(state.model, columns + 1, own.model);
+    if (state.correlations)
+      copy(state.correlations, columns, own.correlations = own.model + columns + 1);
+    const size_t first = share_start(subset.count, k, workers);
+    parts[k] = ascend_alone(
+        data, own, {subset.rows + first, share_start(subset.count, k + 1, workers) - first});
+  });
+  merge(data, state, room);
+  DualProgress all{};
+  for (int k = 0; k < workers; ++k) {
+    std::int64_t* const own = subset.rows + share_start(subset.count, k, workers);
+    for (size_t at = 0; at < parts[k].unsettled; ++at) {
+      const std::int64_t row = own[at];
+      own[at] = subset.rows[all.unsettled], subset.rows[all.unsettled++] = row;
+    }
+    all.gain += parts[k].gain, all.largest_shift = max(all.largest_shift, parts[k].largest_shift);
+  }
+  return all;
 }
 
 }  // namespace downslope::DOWNSLOPE_ISA

@@ -12,13 +12,15 @@
 
 namespace downslope {
 
-constexpr std::size_t kTileRows = 16;  // Rows that are scored, and then added up, together.
+constexpr std::size_t kTileRows = 16;   // Rows that are scored, and then added up, together.
+constexpr std::size_t kSlabRows = 512;  // The same, for a matrix that lies by column.
 
-// Dense rows `row_stride` values apart, or CSR if `starts` is set.
+// Dense rows `stride` values apart, or CSR if `starts` is set. With `by_column` it is dense columns
+// that lie so far apart, which the solvers that visit single rows cannot read.
 struct Matrix {
-  bool is_double, wide_indices;
+  bool is_double, wide_indices, by_column;
   std::size_t rows, columns, stored;
-  std::ptrdiff_t row_stride;
+  std::ptrdiff_t stride;
   const void *values, *indices, *starts;
 };
 
@@ -67,8 +69,15 @@ struct RowPass {
   double smoothing;
   const double* multipliers;
   int workers;
-  double* scratch;  // For each worker, a tile of scores; and for all but the first, a total.
+  double* scratch;  // For each worker, `scores_room`; and for all but the first, a total.
+  // If set, sparse rows get no totals of their workers. Their factors go here, as subset × outputs,
+  // and the workers then share the columns of the one total.
+  double* factors = nullptr;
 };
+
+static inline std::size_t scores_room(const DataTerm& data) {
+  return data.outputs * (kTileRows + (data.x.by_column ? kSlabRows : 0));
+}
 
 // Features that are centred on the fly, so that a sparse matrix stays sparse.
 struct Centre {
@@ -90,6 +99,11 @@ struct DualState {
   Centre centre;
   double margin;    // See DualProgress.
   double* scratch;  // One number an output.
+  // Several workers each take some rows, and a replica of the model and the correlations. A
+  // replica counts each move of column j `crowding[j]` times, and so must `row_norms`.
+  int workers;
+  const double* crowding;
+  double* replicas;  // For each worker, room for a model and the correlations.
 };
 
 struct DualProgress {
@@ -143,32 +157,36 @@ struct Column {
   std::size_t n;
 };
 
-constexpr std::size_t kExtrapolationDepth = 5;  // Sweeps, as in Bertrand and Massias (2021).
-constexpr std::size_t kGramBlock = 10;          // Columns that share a pass over the others.
-constexpr std::size_t kFactorPadding = 8;       // Rows of the Cholesky factor are whole vectors.
-
-// Minimize Σ slopeᵢ·uᵢ + ½·curvatureᵢ·uᵢ² + Σ l1ⱼ·|wⱼ| + ½·l2ⱼ·wⱼ² over w within its bounds, where
-// u is the change in the scores that the changes in w and in the intercept cause.
-struct Quadratic {
-  bool is_double, is_sparse, fit_intercept;
-  std::size_t rows, count;
-  const Column* columns;
-  const double *slopes, *curvatures;      // For each row.
-  const double *l1, *l2, *lower, *upper;  // For each column.
+// Minimize a quadratic + Σ l1ⱼ·|wⱼ| + ½·l2ⱼ·wⱼ² over w within its bounds.
+struct Coordinates {
+  std::size_t count;
+  const double *l1, *l2, *lower, *upper;
   double* w;
-  double* change;  // Receives u.
   // It ends when a sweep gains `reduction` times what the first did, or less than `negligible`.
   double reduction, negligible;
-  std::size_t largest_support;  // That `factor` has room for.
-  // Room for kGramBlock · rows and (kExtrapolationDepth + 6) · count numbers.
-  double *row_scratch, *column_scratch;
-  double* factor;      // The square of `largest_support` + kFactorPadding.
-  std::size_t* lists;  // 2 · count.
+};
+
+// The quadratic is Σ slopeᵢ·uᵢ + ½·curvatureᵢ·uᵢ², where u is the change in the scores that the
+// changes in w and in the intercept cause.
+struct ColumnQuadratic {
+  bool is_double, is_sparse, fit_intercept;
+  std::size_t rows;
+  const Column* columns;
+  const double *slopes, *curvatures;  // For each row.
+  double* change;                     // Receives u.
+};
+
+// The quadratic is gradient·d + ½·dᵀ·hessian·d, where d is the change in w.
+struct MatrixQuadratic {
+  const double* hessian;  // Symmetric, with rows `stride` apart.
+  std::size_t stride;
+  double* gradient;  // Receives that at the new w.
 };
 
 struct CoordinateProgress {
   double intercept_change;
   double first_gain;  // Of the first sweep, as Σ curvatureⱼ · changeⱼ² / 2.
+  bool has_ended;     // If not, it has returned to give Ctrl-C a chance.
 };
 
 struct LinearKernels {
@@ -180,9 +198,6 @@ struct LinearKernels {
   void (*moments)(const Matrix&, const double* weights, const double* shift, double* sums,
                   int workers);
   void (*row_norms)(const Matrix&, const double* scales, const double* means, double* out);
-  // Writes the dense rows factorᵢ · scaleⱼ · (xᵢⱼ - meanⱼ), as floats or doubles.
-  void (*gather)(const Matrix&, Subset, const double* factors, const double* scales,
-                 const double* means, void* out, bool out_is_double);
   double (*pass)(const DataTerm&, const RowPass&);  // Returns the data term of a `loss` pass.
   // These two leave the offsets to the caller. For one output, the first returns the sum at these
   // scores, and writes the slopes and the weighted curvatures. Smoothing is as for a RowPass.
@@ -190,8 +205,13 @@ struct LinearKernels {
                      const double* multipliers, double* slopes, double* curvatures);
   double (*conjugates)(const Targets&, const double* duals);  // Σ weightᵢ · loss*(dualsᵢ).
   DualProgress (*ascend)(const DataTerm&, const DualState&, Subset);
-  void (*descend)(const DataTerm&, const Minibatches&);
-  CoordinateProgress (*descend_coordinates)(const Quadratic&);
+  // Returns the time for which the steps have felt the penalty.
+  double (*descend)(const DataTerm&, const Minibatches&);
+  // Lets coefficients that take no step feel it, each for its own time.
+  void (*feel_penalty)(std::size_t n, double* w, const double* metric, const double* time,
+                       double l1, double l2);
+  CoordinateProgress (*descend_on_columns)(const Coordinates&, const ColumnQuadratic&);
+  CoordinateProgress (*descend_on_matrix)(const Coordinates&, const MatrixQuadratic&);
 };
 
 DOWNSLOPE_DISPATCH(LinearKernels, linear_kernels)

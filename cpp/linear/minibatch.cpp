@@ -67,7 +67,7 @@ class Trainer {
         lazy_(data.x.starts && !job.project),
         adaptive_(BasicRules<double>::kInfo[job.group.rule].adaptive) {}
 
-  void run() {
+  double run() {
     for (size_t j = 0; data_.x.starts && j < columns_; ++j) job_.columns[j] = {job_.units[j], 0};
     for (size_t at = 0, step = 0; at < job_.order.count; at += job_.batch_size, ++step) {
       const Subset batch{job_.order.rows + at, min(job_.batch_size, job_.order.count - at)};
@@ -83,6 +83,7 @@ class Trainer {
       if (job_.average_weights[step] > 0) average(job_.average_weights[step]);
     }
     catch_up_all();
+    return elapsed_;
   }
 
  private:
@@ -251,7 +252,7 @@ class Trainer {
     const Minibatches& job = job_;
     const size_t size = outputs_ * columns_;
     const double time = rule.gain;
-    now_ += time;
+    now_ += time, elapsed_ += time;
     data_.x.starts ? update_sparse(rule) : update_dense(rule);
     for (size_t i = size; i < size + outputs_; ++i) {
       const double g = batch_scale_ * job.gradient[i];
@@ -281,14 +282,23 @@ class Trainer {
   double l1_;
   bool lazy_, adaptive_;
   size_t touched_ = 0;
-  double now_ = 0, batch_scale_ = 1;
+  double now_ = 0, elapsed_ = 0, batch_scale_ = 1;
 };
 
 }  // namespace
 
-void descend(const DataTerm& data, const Minibatches& batches) {
+void feel_penalty(size_t n, double* w, const double* metric, const double* time, double l1,
+                  double l2) {
   const FlushSubnormals flush;
-  Trainer(data, batches).run();
+  const double no_steps[kBlock] = {};
+  each_block<kBlock>(0, n, [&](size_t at, size_t count) {
+    Flow{w + at, no_steps, metric + at, time + at, nullptr, nullptr}.run(count, l1, l2);
+  });
+}
+
+double descend(const DataTerm& data, const Minibatches& batches) {
+  const FlushSubnormals flush;
+  return Trainer(data, batches).run();
 }
 
 }  // namespace downslope::DOWNSLOPE_ISA

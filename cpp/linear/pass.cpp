@@ -1,6 +1,7 @@
 // One pass over the rows: scores, what the loss makes of them, and the sum of the rows, while each
 // tile is in cache.
 #include "kernels/softmax.h"
+#include "linear/buffer.h"
 #include "linear/duals.h"
 #include "linear/solvers.h"
 #include "linear/tiles.h"
@@ -134,7 +135,8 @@ double pass_over(Rows rows, const DataTerm& data, const RowPass& pass, size_t be
     tile.count = min(kTileRows, end - at);
     for (size_t r = 0; r < tile.count; ++r) {
       present[r] = rows[tile.rows[r] = row_at(pass.subset, at + r)];
-      if (total) coming[r] = rows[row_at(pass.subset, min(at + kTileRows + r, end - 1))];
+      if (total && !pass.factors)
+        coming[r] = rows[row_at(pass.subset, min(at + kTileRows + r, end - 1))];
     }
     if (pass.kind != PassKind::transpose) {
       for (size_t r = 0; r < tile.count && outputs == 1; ++r) z[r] = pass.model[intercepts];
@@ -144,6 +146,10 @@ double pass_over(Rows rows, const DataTerm& data, const RowPass& pass, size_t be
     }
     value += to_factors(data, pass, tile);
     if (!total) continue;
+    if (pass.factors) {
+      copy(z, tile.count * outputs, pass.factors + at * outputs);
+      continue;
+    }
     add_rows(present, coming, tile.count, z, outputs, total);
     if (outputs == 1)
       total[intercepts] += sum(tile.count, [=](size_t r) DOWNSLOPE_LAMBDA { return z[r]; });
@@ -155,30 +161,136 @@ double pass_over(Rows rows, const DataTerm& data, const RowPass& pass, size_t be
   return value;
 }
 
+// For a matrix that lies by column. The two products change roles, on a slab of its rows. All rows
+// take part, whatever the subset.
+template <class T>
+double pass_over_slabs(const DataTerm& data, const RowPass& pass, size_t begin, size_t end,
+                       double* z, double* total) {
+  const size_t outputs = data.outputs, columns = data.x.columns, intercepts = outputs * columns;
+  double* const slab = z + kTileRows * outputs;  // Of shape (outputs, n).
+  Row<T, void> present[kTileRows], coming[kTileRows];
+  Tile tile;
+  tile.z = z;
+  double value = 0;
+  for (size_t first = begin; first < end; first += kSlabRows) {
+    const size_t n = min(kSlabRows, end - first);
+    const auto each_tile = [&](auto body) DOWNSLOPE_LAMBDA {
+      for (size_t j = 0; j < columns; j += kTileRows) {
+        const size_t count = min(kTileRows, columns - j);
+        const bool is_last = j + count == columns;
+        for (size_t c = 0; c < count; ++c) {
+          present[c] = column_of<T>(data.x, j + c, first, n);
+          coming[c] = is_last ? column_of<T>(data.x, c, min(first + n, end - n), n)
+                              : column_of<T>(data.x, min(j + count + c, columns - 1), first, n);
+        }
+        body(j, count);
+      }
+    };
+    if (pass.kind != PassKind::transpose) {
+      for (size_t k = 0; k < outputs; ++k) {
+        each(n, [=, b = pass.model[intercepts + k]](size_t i)
+                    DOWNSLOPE_LAMBDA { slab[k * n + i] = b; });
+      }
+      each_tile([&](size_t j, size_t count) {
+        for (size_t k = 0; k < outputs; ++k) {
+          for (size_t c = 0; c < count; ++c) z[c * outputs + k] = pass.model[k * columns + j + c];
+        }
+        add_rows(present, coming, count, z, outputs, slab);
+      });
+    }
+    for (size_t at = 0; at < n; at += kTileRows) {
+      tile.count = min(kTileRows, n - at);
+      for (size_t r = 0; r < tile.count; ++r) tile.rows[r] = first + at + r;
+      for (size_t k = 0; k < outputs; ++k) {
+        for (size_t r = 0; r < tile.count; ++r) z[r * outputs + k] = slab[k * n + at + r];
+      }
+      value += to_factors(data, pass, tile);
+      for (size_t k = 0; k < outputs; ++k) {
+        for (size_t r = 0; r < tile.count; ++r) slab[k * n + at + r] = z[r * outputs + k];
+      }
+    }
+    if (!total) continue;
+    each_tile([&](size_t j, size_t count) {
+      each(count * outputs, [=](size_t i) DOWNSLOPE_LAMBDA { z[i] = 0; });
+      add_scores(present, count, slab, outputs, z);
+      for (size_t k = 0; k < outputs; ++k) {
+        for (size_t c = 0; c < count; ++c) total[k * columns + j + c] += z[c * outputs + k];
+      }
+    });
+    for (size_t k = 0; k < outputs; ++k) {
+      total[intercepts + k] += sum(n, [=](size_t i) DOWNSLOPE_LAMBDA { return slab[k * n + i]; });
+    }
+  }
+  return value;
+}
+
+// Adds rowsᵀ · factors to the columns of the total that belong to this worker. They are dealt out
+// in runs, so that no two workers share a cache line and frequent columns go to all.
+template <class Rows>
+void add_own_columns(Rows rows, const DataTerm& data, const RowPass& pass, size_t worker) {
+  constexpr size_t kRun = 8, kAhead = 8, kListed = 256;
+  const size_t outputs = data.outputs, workers = size_t(pass.workers);
+  struct Entry {
+    double* to;
+    const double* factors;
+    double x;
+  } entries[kListed];
+  size_t count = 0;
+  const auto flush = [&] {
+    for (size_t e = 0; e < count; ++e) {
+      prefetch_bytes(entries[min(e + kAhead, count - 1)].to, outputs * sizeof(double));
+      each(outputs, [entry = entries[e]](size_t k)
+                        DOWNSLOPE_LAMBDA { entry.to[k] += entry.x * entry.factors[k]; });
+    }
+    count = 0;
+  };
+  for (size_t at = 0; at < pass.subset.count; ++at) {
+    const double* const factors = pass.factors + at * outputs;
+    if constexpr (!Rows::kDense) {
+      rows[row_at(pass.subset, at)].each_entry([&](size_t j, double x) DOWNSLOPE_LAMBDA {
+        const std::uint64_t hash = std::uint32_t(j / kRun * 2654435761u);  // Knuth's.
+        entries[count] = {pass.total + j * outputs, factors, x};
+        if ((count += hash * workers >> 32 == worker) == kListed) flush();
+      });
+    }
+    if (worker > 0) continue;
+    each(outputs, [=, b = pass.total + outputs * data.x.columns](size_t k)
+                      DOWNSLOPE_LAMBDA { b[k] += factors[k]; });
+  }
+  flush();
+}
+
 }  // namespace
 
 double row_pass(const DataTerm& data, const RowPass& pass) {
-  const size_t size = data.outputs * (data.x.columns + 1), tile = kTileRows * data.outputs;
+  const size_t size = data.outputs * (data.x.columns + 1), tile = scores_room(data);
   const int workers = pass.workers;
+  const bool has_copies = pass.total && !pass.factors;
   double* const totals = pass.scratch + workers * tile;
   const size_t entries = pass.subset.count * divide_up(data.x.stored, max<size_t>(data.x.rows, 1));
   in_parallel(workers, workers, entries * data.outputs, [&](int worker) {
-    double* const total = worker == 0 || !pass.total ? pass.total : totals + (worker - 1) * size;
-    if (worker > 0 && total) each(size, [=](size_t i) DOWNSLOPE_LAMBDA { total[i] = 0; });
+    double* const total = worker == 0 || !has_copies ? pass.total : totals + (worker - 1) * size;
+    if (worker > 0 && has_copies) each(size, [=](size_t i) DOWNSLOPE_LAMBDA { total[i] = 0; });
     double* const z = pass.scratch + worker * tile;
-    *z = visit_rows(data.x, [&](auto rows) {
-      return pass_over(rows, data, pass, share_start(pass.subset.count, worker, workers),
-                       share_start(pass.subset.count, worker + 1, workers), z, total);
-    });
+    const size_t count = data.x.by_column ? data.x.rows : pass.subset.count;
+    const size_t begin = share_start(count, worker, workers);
+    const size_t end = share_start(count, worker + 1, workers);
+    if (data.x.by_column) {
+      const auto over = data.x.is_double ? pass_over_slabs<double> : pass_over_slabs<float>;
+      *z = over(data, pass, begin, end, z, total);
+      return;
+    }
+    *z = visit_rows(data.x,
+                    [&](auto rows) { return pass_over(rows, data, pass, begin, end, z, total); });
   });
   double value = pass.scratch[0];
-  for (int worker = 1; worker < workers; ++worker) {
-    value += pass.scratch[worker * tile];
-    if (!pass.total) continue;
-    parallel_each(size, workers_for(size),
-                  [to = pass.total, from = totals + (worker - 1) * size](size_t i)
-                      DOWNSLOPE_LAMBDA { to[i] += from[i]; });
-  }
+  for (int worker = 1; worker < workers; ++worker) value += pass.scratch[worker * tile];
+  if (has_copies && workers > 1) add_copies(pass.total, totals, size, workers - 1);
+  if (!pass.total || has_copies) return value;
+  in_parallel(workers, workers, entries * data.outputs, [&](int worker) {
+    visit_rows(data.x,
+               [&](auto rows) { return add_own_columns(rows, data, pass, size_t(worker)), 0; });
+  });
   return value;
 }
 

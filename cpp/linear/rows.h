@@ -57,7 +57,7 @@ struct Rows {
   DOWNSLOPE_INLINE Row<T, Index> operator[](size_t i) const {
     const T* const values = static_cast<const T*>(x.values);
     if constexpr (kDense) {
-      return {values + std::ptrdiff_t(i) * x.row_stride, nullptr, x.columns};
+      return {values + std::ptrdiff_t(i) * x.stride, nullptr, x.columns};
     } else {
       const Index* const starts = static_cast<const Index*>(x.starts);
       return {values + starts[i], static_cast<const Index*>(x.indices) + starts[i],
@@ -84,6 +84,12 @@ auto visit_rows(const Matrix& x, Visitor visitor) {
     return x.wide_indices ? visitor(Rows<T, std::int64_t>{x}) : visitor(Rows<T, std::int32_t>{x});
   };
   return x.is_double ? with(0.0) : with(0.0f);
+}
+
+// Entries [first, first + n) of column j, in a matrix that lies by column.
+template <class T>
+DOWNSLOPE_INLINE Row<T, void> column_of(const Matrix& x, size_t j, size_t first, size_t n) {
+  return {static_cast<const T*>(x.values) + std::ptrdiff_t(j) * x.stride + first, nullptr, n};
 }
 
 DOWNSLOPE_INLINE size_t row_at(Subset subset, size_t place) {

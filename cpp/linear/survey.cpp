@@ -58,8 +58,30 @@ Defect survey(const Matrix& x, double* norms, std::uint64_t* seen, int workers) 
   return visit_rows(x, [&](auto rows) { return survey_rows(rows, norms, seen, workers); });
 }
 
+template <class T>
+void column_moments(const Matrix& x, const double* weights, const double* shift, double* sums) {
+  each_range(x.columns, workers_for(x.stored), x.stored, [&](size_t j, size_t end) {
+    for (; j < end; ++j) {
+      for (size_t first = 0; first < x.rows; first += kSlabRows) {
+        const auto part = column_of<T>(x, j, first, min(kSlabRows, x.rows - first));
+        const auto total = [&](auto term) DOWNSLOPE_LAMBDA {
+          return part.total(
+              [=, own = weights + first, origin = shift[j]](size_t i, double value)
+                  DOWNSLOPE_LAMBDA { return term(value != 0 ? own[i] : 0, value - origin); });
+        };
+        sums[j] += total([](double share, double) { return share; });
+        sums[x.columns + j] += total([](double share, double v) { return share * v; });
+        sums[2 * x.columns + j] += total([](double share, double v) { return share * v * v; });
+      }
+    }
+  });
+}
+
 void moments(const Matrix& x, const double* weights, const double* shift, double* sums,
              int workers) {
+  if (x.by_column) {
+    return (x.is_double ? column_moments<double> : column_moments<float>)(x, weights, shift, sums);
+  }
   each_row_share(x, workers, [&](int worker, size_t begin, size_t end) {
     double* const mass = sums + 3 * x.columns * worker;
     double *const first = mass + x.columns, *const second = first + x.columns;
@@ -84,6 +106,18 @@ void row_norms(const Matrix& x, const double* scales, const double* means, doubl
   };
   const double empty = sum(x.columns, [=](size_t j) DOWNSLOPE_LAMBDA { return square(j, 0); });
   each_row_share(x, workers_for(x.stored), [&](int, size_t begin, size_t end) {
+    const auto by_column = [&]<class T>(T) {
+      for (size_t first = begin; first < end; first += kSlabRows * kTileRows) {
+        const size_t n = min(kSlabRows * kTileRows, end - first);
+        each(n, [to = out + first](size_t i) DOWNSLOPE_LAMBDA { to[i] = 0; });
+        for (size_t j = 0; j < x.columns; ++j) {
+          column_of<T>(x, j, first, n)
+              .each_entry([=, to = out + first](size_t i, double value)
+                              DOWNSLOPE_LAMBDA { to[i] += square(j, value); });
+        }
+      }
+    };
+    if (x.by_column) return x.is_double ? by_column(0.0) : by_column(0.0f);
     visit_rows(x, [=](auto rows) {
       for (size_t i = begin; i < end; ++i) {
         out[i] = rows[i].total(square);
@@ -97,34 +131,12 @@ void row_norms(const Matrix& x, const double* scales, const double* means, doubl
   });
 }
 
-template <class Out>
-void gather_as(const Matrix& x, Subset subset, const double* factors, const double* scales,
-               const double* means, Out* out) {
-  visit_rows(x, [=](auto rows) {
-    for (size_t r = 0; r < subset.count; ++r) {
-      const auto write =
-          [=, to = out + r * x.columns, factor = factors[r]](size_t j, double value)
-              DOWNSLOPE_LAMBDA { to[j] = Out(factor * scales[j] * (value - means[j])); };
-      if constexpr (!decltype(rows)::kDense) {
-        each(x.columns, [=](size_t j) DOWNSLOPE_LAMBDA { write(j, 0); });
-      }
-      rows[row_at(subset, min(r + 1, subset.count - 1))].prefetch();
-      rows[row_at(subset, r)].each_entry(write);
-    }
-    return 0;
-  });
-}
-
-void gather(const Matrix& x, Subset subset, const double* factors, const double* scales,
-            const double* means, void* out, bool is_double) {
-  is_double ? gather_as(x, subset, factors, scales, means, static_cast<double*>(out))
-            : gather_as(x, subset, factors, scales, means, static_cast<float*>(out));
-}
-
 }  // namespace
 
 constinit const LinearKernels linear_kernels_table{
-    survey,   moments,    row_norms, gather,  row_pass,
-    evaluate, conjugates, ascend,    descend, descend_coordinates};
+    survey, moments, row_norms,    row_pass,           evaluate,         conjugates,
+    ascend, descend, feel_penalty, descend_on_columns, descend_on_matrix};
+constinit const SecondOrderKernels second_order_kernels_table{
+    cross_products, solve_positive, make_newton_system, make_interior_point};
 
 }  // namespace downslope::DOWNSLOPE_ISA

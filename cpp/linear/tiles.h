@@ -146,6 +146,11 @@ void add_scores(const Row<T, Index>* rows, size_t count, const double* w, size_t
         *scores += rows[r].total([=](size_t j, double x) DOWNSLOPE_LAMBDA { return x * w[j]; });
         continue;
       }
+      if (r + 1 < count && outputs > kLanes) {
+        rows[r + 1].each_entry([=](size_t j, double) DOWNSLOPE_LAMBDA {
+          prefetch_bytes(w + j * outputs, outputs * sizeof(double));
+        });
+      }
       rows[r].each_entry([=](size_t j, double x) DOWNSLOPE_LAMBDA {
         each(outputs, [=](size_t k) DOWNSLOPE_LAMBDA { scores[k] += x * w[j * outputs + k]; });
       });

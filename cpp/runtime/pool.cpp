@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <chrono>
+#include <memory>
 #include <system_error>
 #include <thread>
+#include <utility>
 
 #include "runtime/futex.h"
 #include "runtime/task_queue.h"
@@ -132,15 +134,48 @@ class Pool {
   double tasks_since_waking_ = 0, own_tasks_since_waking_ = 0;
 };
 
-Pool* pool = new Pool;
+constexpr int kMostPools = 256;  // Teams beyond these share them, and may find them busy.
+std::atomic<Pool*> pools[kMostPools];
+
+std::atomic<bool> is_timing{false};
+thread_local Time::duration in_regions{};
+
+// Null if there is no memory for it.
+Pool* pool_of(int number) {
+  std::atomic<Pool*>& slot = pools[number % kMostPools];
+  Pool* known = slot.load(std::memory_order_acquire);
+  if (known) return known;
+  try {
+    auto made = std::make_unique<Pool>();
+    return slot.compare_exchange_strong(known, made.get()) ? made.release() : known;
+  } catch (const std::bad_alloc&) {
+    return nullptr;
+  }
+}
 
 }  // namespace
 
-void run_on_pool(const Tasks& tasks, int threads) {
-  if (pool->try_run(tasks, threads)) return;
+double time_regions(bool is_on) {
+  is_timing = is_on;
+  return std::chrono::duration<double>(std::exchange(in_regions, {})).count();
+}
+
+void run_on_pool(const Tasks& tasks, int threads, int number) {
+  if (is_timing && threads > 1) {
+    const auto start = Time::now();
+    const auto before = in_regions;  // Regions within this one add to it too.
+    for (int task = 0; task < tasks.count; ++task) tasks.run(tasks.context, task);
+    in_regions = before + (Time::now() - start);
+    return;
+  }
+  if (Pool* const pool = threads > 1 ? pool_of(number) : nullptr) {
+    if (pool->try_run(tasks, threads)) return;
+  }
   for (int task = 0; task < tasks.count; ++task) tasks.run(tasks.context, task);
 }
 
-void abandon_pool() { pool = new Pool; }
+void abandon_pool() {
+  for (std::atomic<Pool*>& slot : pools) slot = nullptr;
+}
 
 }  // namespace downslope

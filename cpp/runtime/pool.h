@@ -11,8 +11,12 @@
 namespace downslope {
 
 // Runs the tasks on this thread and up to `threads` - 1 helpers. If another region has the helpers,
-// this thread runs them all.
-void run_on_pool(const Tasks& tasks, int threads);
+// this thread runs them all. A region within another takes its helpers from another `number`.
+void run_on_pool(const Tasks& tasks, int threads, int number);
+
+// For the benchmarks. While it is on, every region runs on its caller alone. Each call returns the
+// seconds that regions of several tasks have taken since the last.
+double time_regions(bool is_on);
 
 // For a forked child, which has none of the parent's threads.
 void abandon_pool();

@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <atomic>
+#include <exception>
 #include <thread>
+#include <utility>
 
 #include "runtime/openmp.h"
 #include "runtime/pool.h"
@@ -16,7 +18,13 @@ constexpr std::size_t kValuesPerWorker = 8192;
 
 std::atomic<int> chosen_count{0}, default_count{1}, count_limit{0};
 std::atomic<bool> default_is_requested{false}, forked{false};
-thread_local bool is_serial = false, borrows_openmp = false;
+thread_local bool borrows_openmp = false;
+
+// Of a thread that is in a task of run_in_teams. The others have a size of 0, and the first pool.
+struct Team {
+  int size, pool;
+};
+thread_local Team team{};
 
 // OpenMP's count is how PyTorch's set_num_threads reaches us.
 int default_thread_count() {
@@ -51,7 +59,7 @@ int most_threads() {
 }
 
 int thread_count() {
-  if (is_serial) return 1;
+  if (team.size) return team.size;
   if (const int count = chosen_count) return count;
   const int limit = count_limit;
   return std::min({default_thread_count(), most_threads(), limit ? limit : most_threads()});
@@ -68,8 +76,6 @@ void set_thread_limit(int limit) { count_limit = std::max(limit, 0); }
 
 int thread_limit() { return count_limit; }
 
-void make_this_thread_serial() { is_serial = true; }
-
 void mark_forked() {
   forked = true;
   abandon_pool();
@@ -81,7 +87,29 @@ int workers_for(std::size_t values) {
 }
 
 void run_tasks(const Tasks& tasks, int threads) {
-  if (!try_run_on_openmp(tasks, threads)) run_on_pool(tasks, threads);
+  if (team.size == 1) threads = 1;
+  if (!try_run_on_openmp(tasks, threads)) run_on_pool(tasks, threads, team.pool);
+}
+
+void run_in_teams(const Tasks& tasks, int threads) {
+  struct Shared {
+    Tasks tasks;
+    int size, first_pool;
+    std::atomic<bool> has_failed;
+    std::exception_ptr error;
+  } region{tasks, std::max(threads / std::max(tasks.count, 1), 1), team.pool + 1, false, nullptr};
+  const auto run = [](void* context, int task) {
+    Shared& shared = *static_cast<Shared*>(context);
+    const Team before = std::exchange(team, {shared.size, shared.first_pool + task * shared.size});
+    try {
+      shared.tasks.run(shared.tasks.context, task);
+    } catch (...) {
+      if (!shared.has_failed.exchange(true)) shared.error = std::current_exception();
+    }
+    team = before;
+  };
+  run_on_pool({run, &region, tasks.count, tasks.values}, std::min(threads, tasks.count), team.pool);
+  if (region.error) std::rethrow_exception(region.error);
 }
 
 BorrowOpenmpThreads::BorrowOpenmpThreads(bool wanted) : before_(borrows_openmp) {

@@ -16,9 +16,6 @@ void set_default_thread_count(int count, bool requested);
 void set_thread_limit(int limit);
 int thread_limit();
 
-// From now on, the calling thread works alone. For threads that are themselves part of a pool.
-void make_this_thread_serial();
-
 // After a fork. GNU OpenMP would wait for threads that the child does not have.
 void mark_forked();
 
@@ -35,6 +32,10 @@ struct Tasks {
 };
 
 void run_tasks(const Tasks& tasks, int threads);
+
+// For long tasks, which may throw and may start regions of their own. Each of those gets an equal
+// share of `threads`. The first exception is thrown again once all tasks have ended.
+void run_in_teams(const Tasks& tasks, int threads);
 
 // Until the end of the scope, this thread's regions run on OpenMP's threads if `wanted` and if they
 // are PyTorch's. Those are awake after its backward pass, and would compete with any others.

@@ -17,6 +17,7 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import downslope as ds
 from downslope import linear
+from downslope.linear._estimators import namesake
 
 DIABETES, PROGRESSION = datasets.load_diabetes(return_X_y=True)
 DIABETES = DIABETES * 20 + 0.3
@@ -148,6 +149,18 @@ def test_the_results_of_the_namesake(name, X, y, keywords, weighted, rng):
         assert_allclose(other.coef_, ours.coef_, atol=1e-3 * np.abs(ours.coef_).max())
 
 
+@pytest.mark.parametrize(("name", "X", "y", "keywords"), CASES, ids=[case[0] for case in CASES])
+def test_the_results_at_the_aim_of_large_problems(name, X, y, keywords, monkeypatch):
+    """An objective within 1e-6 of its optimum leaves about three digits of the predictions."""
+    if keywords.keys() - getattr(linear, name)().get_params().keys():
+        pytest.skip("this release of scikit-learn has other arguments")
+    exact = getattr(linear, name)(**keywords).fit(X, y)
+    monkeypatch.setattr(namesake, "_CHEAP_PASS", 0)
+    ours = getattr(linear, name)(**keywords).fit(X, y)
+    found, expected = (X @ np.transpose(m.coef_) + m.intercept_ for m in (ours, exact))
+    assert np.linalg.norm(found - expected) <= 1e-3 * np.linalg.norm(expected)
+
+
 @pytest.mark.parametrize("shape", [(40, 300), (2000, 30)])
 @pytest.mark.parametrize("form", [np.asarray, sparse.csc_array])
 @pytest.mark.parametrize(
@@ -177,6 +190,14 @@ def test_folds_in_threads_give_the_same_result_and_copy_no_data(rng):
         assert tracemalloc.get_traced_memory()[1] < X.nbytes * 0.7
         tracemalloc.stop()
     assert_allclose(*found, rtol=1e-9)
+
+
+def test_a_path_on_working_sets(rng):
+    X = rng.standard_normal((40, 5000))
+    y = X[:, :4] @ [3, -2, 1, 1] + rng.standard_normal(40)
+    found = linear.lasso_path(X, y, alphas=[1, 0.3, 0.1], tol=1e-10)[1]
+    expected = linear_model.lasso_path(X, y, alphas=[1, 0.3, 0.1], tol=1e-12, max_iter=10**5)[1]
+    assert_allclose(found, expected, atol=1e-6)
 
 
 def test_groups_reach_the_splitter():

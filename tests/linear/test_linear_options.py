@@ -194,6 +194,7 @@ def test_several_targets_in_minibatches():
 def test_several_targets_share_their_passes(loss, l1_ratio, monkeypatch):
     passes = []
     for owner, name in [
+        (ds._core, "cross_products"),
         (ds._core, "multiply_matrix"),
         (ds._core, "add_transposed_product"),
         (ds._core.DataTerm, "loss"),

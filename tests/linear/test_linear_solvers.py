@@ -11,7 +11,6 @@ import downslope as ds
 import linear_references as reference
 from downslope.linear import LinearClassifier, LinearRegressor
 from downslope.linear._solvers.minibatch import Minibatch
-from downslope.linear._solvers.preconditioner import sample_rows
 from linear_references import (
     CLASSES,
     CLASSIFIERS,
@@ -233,15 +232,6 @@ def test_a_box_has_a_certificate():
     stacked = np.vstack([X, np.sqrt(30) * np.eye(12)]), np.append(TARGETS, np.zeros(12))
     assert_allclose(model.fit(X, TARGETS).coef_, optimize.nnls(*stacked)[0], atol=1e-5)
     assert model.gap_ < 1e-9
-
-
-def test_the_preconditioners_sample_keeps_rare_rows_and_the_total_mass(rng):
-    masses, leverage = rng.random(50_000), np.ones(50_000)
-    leverage[rare := rng.choice(np.flatnonzero(masses > 0.1), 20, replace=False)] = 1e4
-    rows, weights = sample_rows(masses, leverage, 2000, offset=0.5)
-    assert np.isin(rare, rows).all()
-    assert 1000 <= len(rows) <= 2000
-    assert weights.sum() == pytest.approx(masses.sum(), rel=0.01)
 
 
 @pytest.mark.parametrize(("loss", "solver"), [("log_loss", "newton"), ("hinge", "dual")])

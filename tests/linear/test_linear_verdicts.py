@@ -15,6 +15,7 @@ from sklearn.svm import LinearSVC
 from threadpoolctl import threadpool_limits
 
 from downslope.linear import LinearClassifier, LinearRegressor
+from downslope.linear._solvers import costs, estimates, preconditioner
 from linear_sweep import Case, random_case
 
 TOL = 1e-4
@@ -43,11 +44,35 @@ def test_a_sweep_of_shapes_scales_losses_and_penalties(seed):
         assert_optimal(case, case.fit(solver=solver), optimum)
 
 
-@pytest.mark.parametrize("seed", range(SEEDS // 10))
-@pytest.mark.parametrize("columns", [512, 513])
-def test_both_sides_of_a_change_of_solver(seed, columns):
-    case = random_case(3 * seed, [(50, columns)])
+@pytest.mark.parametrize("seed", range(SEEDS // 2))
+@pytest.mark.parametrize("size", ["beyond exact blocks", "beyond any matrix"])
+def test_the_sweep_with_the_methods_of_large_problems(seed, size, monkeypatch):
+    if size == "beyond exact blocks":
+        monkeypatch.setattr(estimates, "interior", lambda problem: np.inf)
+        monkeypatch.setattr(preconditioner, "_SAMPLED_ROWS", 10)
+        monkeypatch.setattr(preconditioner, "_SHARE_OF_PASS", 0)
+        monkeypatch.setattr(preconditioner, "_CHEAP_EXACT_BLOCKS", 0)
+    else:
+        monkeypatch.setattr(costs, "can_hold", lambda problem, entries: False)
+    case = random_case(seed, [(200, 12), (400, 40)])
     assert_optimal(case, case.fit())
+
+
+@pytest.mark.parametrize("seed", range(SEEDS // 5))
+def test_wide_problems(seed):
+    case = random_case(3 * seed, [(50, 513)])
+    assert_optimal(case, case.fit())
+
+
+@pytest.mark.parametrize("loss", ["log_loss", "poisson", "quantile", "squared_error"])
+@pytest.mark.parametrize("l1_ratio", [0, 1])
+def test_the_layout_of_a_data_frame(loss, l1_ratio, rng):
+    X = rng.standard_normal((3000, 20)) + np.arange(20)
+    y = rng.poisson(np.exp(X[:, 0] / 2)).astype(float)
+    y = np.sign(y - 0.5) if loss == "log_loss" else y
+    case = Case(loss, X, y, 1e-2, l1_ratio, weights=rng.integers(3, size=3000) * 1.0)
+    by_row, case.form = case.objective(case.fit(tol=1e-8)), np.asfortranarray
+    assert_optimal(case, case.fit(), by_row)
 
 
 def test_a_parabola_in_the_year_for_each_of_many_groups(rng):

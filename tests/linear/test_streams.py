@@ -1,5 +1,8 @@
 """`partial_fit` minimizes one objective over the whole stream, from whatever model it finds."""
 
+import pickle
+import tracemalloc
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -10,6 +13,7 @@ from sklearn.feature_selection import SelectFromModel
 from sklearn.metrics import log_loss
 
 from downslope.linear import LinearClassifier, LinearRegressor
+from downslope.linear._solvers import wide_stream
 
 SOLVERS = pytest.mark.parametrize("solver", ["auto", "sgd", "momentum", "adam", "rmsprop"])
 TRUE = np.arange(1.0, 6)
@@ -114,3 +118,70 @@ def test_select_from_model_keeps_every_coefficient_of_a_lasso(rng):
     y = X[:, :4] @ [10, 9, 1, 0.8]
     selector = SelectFromModel(LinearRegressor(alpha=0.2, l1_ratio=1)).fit(X, y)
     assert selector.get_support().tolist() == [True] * 4 + [False] * 4
+
+
+def hashed_rows(rng, count, columns=2**17):
+    words = np.minimum(rng.zipf(1.3, (count, 8)), 10**9) * 7919 % columns
+    words[:, 0] = 5  # In every row, and so centred.
+    values = rng.uniform(0.5, 1.5, words.shape)
+    X = sparse.csr_array(
+        (values.ravel(), words.ravel(), np.arange(count + 1) * 8), (count, columns)
+    )
+    X.sum_duplicates()
+    return X, np.argmax(X @ rng.standard_normal((columns, 3)), axis=1)
+
+
+@pytest.mark.parametrize("solver", ["auto", "sgd", "momentum", "adam"])
+@pytest.mark.parametrize(
+    ("lr", "l1_ratio", "classes"), [("auto", 0, 2), ("auto", 0.5, 3), (0.05, 1, 3)]
+)
+def test_columns_that_wait_end_as_if_they_had_not(solver, lr, l1_ratio, classes, rng, monkeypatch):
+    (X, y), weights = hashed_rows(rng, 600, 4096), rng.uniform(0.2, 3, 600)
+
+    def learn():
+        model = LinearClassifier(
+            solver=solver, lr=lr, alpha=1e-3, l1_ratio=l1_ratio, random_state=0
+        )
+        feed(model, X[:300], y[:300] % classes, 20, weights, classes=range(classes))
+        model = pickle.loads(pickle.dumps(model))
+        feed(model, X[300:400], y[300:400] % classes, 20).set_params(alpha=1e-2)
+        return feed(model, X[400:], y[400:] % classes, 20)
+
+    lazy = learn()
+    assert lazy._wide is not None
+    scores = lazy.decision_function(X[:9])
+    monkeypatch.setattr(wide_stream, "_COLUMNS_PER_ENTRY", np.inf)
+    eager = learn()
+    assert_allclose(scores, eager.decision_function(X[:9]), atol=1e-7)
+    assert_allclose(lazy.coef_, eager.coef_, atol=1e-7)
+    assert np.all(lazy.history_.fun >= eager.history_.fun - 1e-7)
+
+
+@pytest.mark.parametrize("name", ["coef_", "intercept_"])
+def test_a_wide_stream_honours_an_edit(name, rng):
+    X, y = hashed_rows(rng, 100)
+    model = feed(LinearRegressor(solver="sgd", lr=1e-9, alpha=0), X, y, 10)
+    setattr(model, name, getattr(model, name) + 7)
+    assert_allclose(np.median(getattr(feed(model, X, y, 10), name)), 7, atol=1.5)
+    model.coef_[-1] = 3
+    assert feed(model, X, y, 10).coef_[-1] == pytest.approx(3)
+
+
+def test_a_wide_stream_is_not_changed_by_a_look_or_a_failure(rng):
+    X, y = hashed_rows(rng, 200)
+    plain, watched = (feed(LinearRegressor(random_state=0), X[:100], y[:100], 10) for _ in "ab")
+    assert watched.coef_.shape == (2**17,)
+    with pytest.raises(ValueError, match="NaN"):
+        watched.partial_fit(X[:2], [1, np.nan])
+    assert_array_equal(*(feed(model, X[100:], y[100:], 10).coef_ for model in (plain, watched)))
+
+
+def test_a_row_of_a_wide_stream_touches_no_array_of_all_columns(rng):
+    X, y = hashed_rows(rng, 1100, 2**20)
+    model = feed(LinearClassifier(random_state=0), X[:1000], y[:1000], 500, classes=range(3))
+    fitted = LinearClassifier().fit(X[:50], y[:50])
+    tracemalloc.start()
+    feed(model, X[1000:], y[1000:], 1).predict(X[:1]), fitted.predict(X[:1])
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2**20

@@ -171,3 +171,12 @@ def test_a_rule_that_overfits_in_the_full_run_is_tuned_on_a_shorter_one():
     assert fast["steps_rate"] > fast["rate"]
     assert run(lambda _: (3, fast["steps_rate"], 0.7), fast["steps"], 0) <= 1
     assert fast["steps"] < 500
+
+
+def test_the_length_follows_the_mean_where_the_first_seed_is_unlucky():
+    def run(make, steps, seed):
+        return 1.0 if make(None) else (800 if seed == 0 else 200) / steps
+
+    candidates = {"first": lambda _, lr: True, "second": lambda _, lr: False}
+    report = ds.compare(run, candidates, 1000, seeds=3, rates=[1], progress=False)
+    assert 400 <= report.rows[1]["steps"] <= 400 * 1.09

@@ -14,8 +14,7 @@ import threadpoolctl
 
 import downslope as ds
 from downslope import _threads
-from downslope.linear import LinearClassifier
-from downslope.linear._threads import in_threads, serial_blas
+from downslope.linear._threads import in_threads
 from support import IMPORTS, everything, linux, posix, run_python, state_arrays, torch
 
 BIG_STEP = "ds.Adam(np.ones(1 << 20)).step(np.ones(1 << 20))"
@@ -210,31 +209,26 @@ def test_threadpool_limits_hold_in_every_thread():
         assert ds.get_num_threads() == before
 
 
-def test_the_worker_threads_of_a_fit_start_no_more():
-    ds.set_num_threads(3)
-    assert in_threads(lambda _: ds.get_num_threads(), range(4), 3) == [1] * 4
+@pytest.mark.parametrize(("threads", "each"), [(3, 1), (7, 2)])
+def test_the_tasks_of_a_fit_share_its_threads(threads, each):
+    ds.set_num_threads(threads)
+    assert in_threads(lambda k: (k, ds.get_num_threads()), range(4), 3) == [
+        (k, each) for k in range(4)
+    ]
+    assert ds.get_num_threads() == threads
 
 
-def test_overlapping_fits_restore_the_threads_of_blas():
-    def counts():
-        return {info["num_threads"] for info in blas.info()}
+def test_an_error_in_one_task_ends_the_others():
+    def task(k):
+        started.append(k)
+        return 1 / k
 
-    blas = threadpoolctl.ThreadpoolController().select(user_api="blas")
-    if not blas.info():
-        pytest.skip("threadpoolctl sees no BLAS, as with Apple's Accelerate")
-    with blas.limit(limits=2):
-        first, second = serial_blas(), serial_blas()
-        first.__enter__()
-        second.__enter__()
-        first.__exit__(None, None, None)
-        assert counts() == {1}
-        second.__exit__(None, None, None)
-        assert counts() == {2}
-
-        X = np.random.default_rng(0).standard_normal((300, 20))
-        with ThreadPoolExecutor(2) as pool:
-            list(pool.map(lambda _: LinearClassifier().fit(X, X[:, 0] > X[:, 1] ** 2), range(8)))
-        assert counts() == {2}
+    ds.set_num_threads(2)
+    started, abandoned = [], []
+    with pytest.raises(ZeroDivisionError):
+        in_threads(task, [0] * 2 + [1] * 50, 2, lambda: abandoned.append(True))
+    assert abandoned
+    assert set(started) == {0}
 
 
 @pytest.mark.parametrize(

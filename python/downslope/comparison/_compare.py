@@ -122,6 +122,9 @@ class _Study:
         def reaches(steps: int) -> bool:
             return self.runs.loss(name, rate, steps, seed) <= target
 
+        def reaches_on_average(steps: int) -> bool:
+            return bool(statistics.fmean(self._losses(name, rate, steps)) <= first["loss"])
+
         target = self.runs.loss(first["name"], first["rate"], self._steps, seed)
         at_half = functools.partial(self.runs.loss, name, steps=half, seed=seed)
         rate, start = _search.best_rate(at_half, row["rate"], given, is_near=True), half
@@ -130,7 +133,10 @@ class _Study:
         ):
             rate, start = row["rate"], self._steps
         steps = _search.fewest_steps(reaches, start, may_grow)
-        while steps and statistics.fmean(self._losses(name, rate, steps)) > first["loss"]:
+        if steps and reaches_on_average(steps):  # The first seed may have been the unlucky one.
+            while len(self._seeds) > 1 and steps > 1 and reaches_on_average(_search.shorter(steps)):
+                steps = _search.shorter(steps)
+        while steps and not reaches_on_average(steps):
             steps = _search.longer(steps) if may_grow(steps) else None
         return rate, steps
 

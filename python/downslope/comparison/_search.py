@@ -70,3 +70,7 @@ def fewest_steps(
 
 def longer(steps: int) -> int:
     return math.ceil(_RESOLUTION * steps)
+
+
+def shorter(steps: int) -> int:
+    return math.floor(steps / _RESOLUTION)

@@ -15,6 +15,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from downslope._engine.averages import Average
 from downslope._engine.checks import Array, choice, flag, integer, number
+from downslope._engine.lazy import lazy
 from downslope._engine.pickling import Stored
 from downslope._engine.rules import PRESETS
 from downslope._engine.sets import built_in, check_set
@@ -30,6 +31,7 @@ from downslope.linear._solvers.choice import NEEDS_ALL_ROWS, SOLVERS, choose
 from downslope.linear._solvers.driver import Run
 from downslope.linear._solvers.stream import Stream
 from downslope.linear._solvers.trainer import MinibatchSettings
+from downslope.linear._solvers.wide_stream import WideStream, suits
 from downslope.solve import History, Monitor, progress_bar
 from downslope.stop import EarlyStopping
 
@@ -63,6 +65,8 @@ class Drafted(Stored):
 
 
 class LinearModel(Drafted, BaseEstimator):  # type: ignore[misc]
+    _wide: WideStream | None = None  # If set, it holds `_stream`, some of whose columns wait.
+
     def _keep_arguments(self, arguments: dict[str, Any]) -> None:
         """Unchecked, as scikit-learn requires."""
         self.__dict__.update({name: value for name, value in arguments.items() if name != "self"})
@@ -86,10 +90,22 @@ class LinearModel(Drafted, BaseEstimator):  # type: ignore[misc]
         return tags
 
     def __sklearn_is_fitted__(self) -> bool:
-        return hasattr(self, "coef_")
+        return "coef_" in vars(self) or self._wide is not None
+
+    @lazy
+    def coef_(self) -> Any:
+        """A wide stream writes its coefficients only when they are asked for."""
+        if (wide := self._wide) is None:
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute 'coef_'")
+        own = self._draft()
+        own._store(wide.coefficients(), wide.intercepts)
+        wide.stream.checksum = own._checksum()
+        return own.coef_
 
     def _to_data(self) -> dict[str, Any]:
         data = dict(vars(self))
+        if (wide := data.pop("_wide", None)) is not None:
+            data |= {"coef_": self.coef_, "_stream": wide.settled()}
         stream, duals = data.pop("_stream", None), data.pop("_duals", None)
         return {"attributes": data, "stream": stream and stream.to_data(), "duals": duals}
 
@@ -208,7 +224,7 @@ class LinearModel(Drafted, BaseEstimator):  # type: ignore[misc]
         problem, monitor = self._hold_out(problem, seed)
         with np.errstate(all="ignore"):
             stages = choose(
-                name, problem, self._minibatch_settings(name) if name in PRESETS else None
+                name, problem, self._minibatch_settings(name) if name in PRESETS else None, tol
             )
         start = Start()
         if flag("warm_start", self.warm_start):
@@ -245,6 +261,7 @@ class LinearModel(Drafted, BaseEstimator):  # type: ignore[misc]
         draft.history_, draft.n_iter_ = monitor.history, monitor.history._rows
         draft.gap_, draft.solver_ = gap, run.name
         draft._duals = run.duals if self.warm_start else None
+        vars(draft).pop("_wide", None)
         draft._stream = Stream.after_fit(run.problem, draft._checksum())
         self._adopt(draft)
 
@@ -257,25 +274,66 @@ class LinearModel(Drafted, BaseEstimator):  # type: ignore[misc]
             choice("solver", self.solver, SOLVERS),
         )
         settings = self._minibatch_settings("adagrad" if name == "auto" else name)
-        last, stream = reading.last_model(self, problem), getattr(self, "_stream", None) or Stream()
+        stream, seed = (
+            getattr(self, "_stream", None) or Stream(),
+            reading.seed_from(self.random_state),
+        )
         if not stream.has_begun:
             draft.history_ = History()
         with np.errstate(all="ignore"):
-            assigned = last is not None and self._checksum() != stream.checksum
-            model, objective = stream.learn(
-                problem, settings, last, assigned, reading.seed_from(self.random_state)
-            )
-        draft._store(*problem.data.unpack(model))
-        stream.checksum = draft._checksum()
+            assigned = self._is_assigned(stream)
+            objective = None if assigned else draft._learn_few_columns(problem, settings, seed)
+            if objective is None:
+                last = reading.last_model(self, problem)
+                if (wide := vars(draft).pop("_wide", None)) is not None:
+                    stream = wide.settled()
+                model, objective = stream.learn(problem, settings, last, assigned, seed)
+                draft._store(*problem.data.unpack(model))
+                draft._stream, stream.checksum = stream, draft._checksum()
         draft.history_._append({"fun": objective, "gap": math.nan})
         draft.n_iter_, draft.gap_, draft.solver_ = draft.history_._rows, math.nan, settings.rule
-        draft._stream, draft._duals = stream, None
+        draft._duals = None
         self._adopt(draft)
         return self
 
+    def _is_assigned(self, stream: Stream) -> bool:
+        """Whether the model is not the one that the stream has left."""
+        if "coef_" in vars(self):
+            return self._checksum() != stream.checksum
+        wide = self._wide
+        return wide is not None and not np.array_equal(np.ravel(self.intercept_), wide.intercepts)
+
+    def _learn_few_columns(
+        self, problem: Problem, settings: MinibatchSettings, seed: int
+    ) -> float | None:
+        """Returns the objective, or None if the chunk has to reach every column."""
+        stream, wide = getattr(self, "_stream", None), self._wide
+        if (
+            stream is None
+            or not suits(stream, problem, settings)
+            or (wide and wide.penalty != problem.penalty)
+        ):
+            return None
+        wide = wide or WideStream(stream, problem.penalty)
+        if (objective := wide.learn(problem, settings, seed)) is not None:
+            self._store(np.empty((problem.outputs, 0)), wide.intercepts)
+            self._wide, stream.checksum = wide, None
+            del self.coef_
+        return objective
+
     def _scores(self, X: Any, offset: Any) -> Array:
         check_is_fitted(self)
-        data, coefficients = reading.read_features(self, X), np.atleast_2d(self.coef_)
+        data = reading.read_features(self, X)
+        if (
+            "coef_" not in vars(self)
+            and self._wide
+            and data.is_sparse
+            and data.stored < data.columns
+        ):
+            data, columns = data.compressed()
+            coefficients = self._wide.coefficients(columns)
+        else:
+            coefficients = np.atleast_2d(self.coef_)
         if coefficients.shape[1] != data.columns:
             raise ValueError(
                 f"X has {data.columns} features, but coef_ has {coefficients.shape[1]}"

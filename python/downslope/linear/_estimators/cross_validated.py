@@ -1,5 +1,6 @@
 """The estimators with scikit-learn's names that choose their penalty by cross-validation."""
 
+import functools
 import numbers
 from collections.abc import Iterator
 from typing import Any, Self
@@ -7,7 +8,6 @@ from typing import Any, Self
 import numpy as np
 from sklearn import get_config, linear_model
 from sklearn.base import is_classifier
-from sklearn.metrics import get_scorer
 from sklearn.model_selection import check_cv
 from sklearn.utils.metadata_routing import process_routing
 
@@ -21,9 +21,9 @@ from downslope.linear._estimators.classifiers import (
 from downslope.linear._estimators.inputs import Inputs
 from downslope.linear._estimators.namesake import Namesake, Recipe
 from downslope.linear._estimators.path_functions import alpha_grids, enet_path, lasso_path
+from downslope.linear._estimators.scoring import accuracy, fold_scorer
 from downslope.linear._problem.losses import SQUARED
-from downslope.linear._solvers.driver import Run
-from downslope.linear._solvers.paths import Fold, Paths, squared_errors
+from downslope.linear._solvers.paths import Fit, Fold, Paths, squared_errors, with_grams
 
 _DECADES = 4  # scikit-learn's grid of C reaches this many powers of ten to either side of 1.
 
@@ -38,22 +38,21 @@ class _CrossValidated(Namesake):
 
         Args:
             X, y, sample_weight: As for `Ridge.fit`.
-            params: For the splitter, such as `groups`, if scikit-learn's metadata routing is
-                enabled.
+            params: For the splitter and the scorer, such as `groups`, if scikit-learn's metadata
+                routing is enabled.
         """
         draft, routed = self._draft(), {}
-        draft._validate_params()
+        draft._check_arguments()
         if params and not get_config()["enable_metadata_routing"]:
             raise ValueError(
                 f"fit takes {', '.join(params)} only under scikit-learn's enable_metadata_routing"
             )
-        if params:
-            routed = process_routing(self, "fit", **params).splitter.split
-        if len(routed) < len(params):
-            raise ValueError(
-                f"of {', '.join(params)}, only what the splitter asks for is supported"
-            )
         inputs = reading.read(draft, X, y, sample_weight, y_numeric=not is_classifier(self))
+        scoring = {} if sample_weight is None else {"sample_weight": inputs.weights}
+        has_scorer = getattr(self, "scoring", None) not in (None, "warn")
+        if get_config()["enable_metadata_routing"] and (params or has_scorer):
+            found = process_routing(self, "fit", **scoring, **params)
+            routed, scoring = found.splitter.split, found.scorer.score if has_scorer else scoring
         splitter, rows = (
             check_cv(self.cv, inputs.y, classifier=is_classifier(self)),
             np.arange(inputs.data.rows),
@@ -64,18 +63,24 @@ class _CrossValidated(Namesake):
         ]
         if not splits:
             raise ValueError("cv gives no folds")
-        draft._select(inputs, splits, None if sample_weight is None else inputs.weights)
+        draft._select(inputs, splits, scoring)
         self._adopt(draft)
         return self
 
     def _select(
-        self, inputs: Inputs, splits: list[tuple[Array, Array]], weights: Array | None
+        self, inputs: Inputs, splits: list[tuple[Array, Array]], scoring: dict[str, Any]
     ) -> None:
+        """`scoring` holds the keywords for the scorer."""
         raise NotImplementedError
 
     @property
     def _threads(self) -> int | None:
         return self.n_jobs if self.n_jobs and self.n_jobs > 0 else None
+
+
+def _for_rows(value: Any, rows: Array, count: int) -> Any:
+    """The scorer's keyword on a fold, if it has an entry for each of `count` rows."""
+    return np.asarray(value)[rows] if np.shape(value)[:1] == (count,) else value
 
 
 def _ratios(name: str, given: Any) -> Array:
@@ -90,7 +95,7 @@ class _LeastSquaresCV(_CrossValidated):
     eps: float
 
     def _select(
-        self, inputs: Inputs, splits: list[tuple[Array, Array]], weights: Array | None
+        self, inputs: Inputs, splits: list[tuple[Array, Array]], scoring: dict[str, Any]
     ) -> None:
         problem, ratios = (
             self._problem(inputs, SQUARED),
@@ -105,8 +110,8 @@ class _LeastSquaresCV(_CrossValidated):
         with Paths(self._effort(problem), grids.size * len(splits), self.verbose) as paths:
             found = paths.cross_validate(
                 problem,
-                folds,
-                lambda fold, runs: squared_errors(problem, fold.test, runs),
+                with_grams(problem, folds),
+                functools.partial(squared_errors, problem),
                 self._threads,
             )
         errors = np.reshape(found, (len(ratios), len(splits), -1))
@@ -154,7 +159,7 @@ class LogisticRegressionCV(_CrossValidated, Logistic, linear_model.LogisticRegre
     """`LogisticRegression` at the C and l1_ratio with the best cross-validated score.
 
     The arguments and attributes are those of `sklearn.linear_model.LogisticRegressionCV`. The folds
-    run on all threads, or on at most `n_jobs`. Each copies its held-out rows, for the scorer.
+    run on all threads, or on at most `n_jobs`. With a `scoring`, each copies its held-out rows.
 
     Examples:
         >>> X = np.arange(20.0)[:, None]
@@ -183,23 +188,31 @@ class LogisticRegressionCV(_CrossValidated, Logistic, linear_model.LogisticRegre
         return alphas, None
 
     def _select(
-        self, inputs: Inputs, splits: list[tuple[Array, Array]], weights: Array | None
+        self, inputs: Inputs, splits: list[tuple[Array, Array]], scoring: dict[str, Any]
     ) -> None:
         loss, (alphas, given_ratios) = self._learn_classes(inputs), self._grid()
         problem, data = self._problem(inputs, loss), inputs.data
         ratios = np.zeros(1) if given_ratios is None else given_ratios
         ratios = np.broadcast_to(L1_RATIOS.get(getattr(self, "penalty", ""), ratios), ratios.shape)
-        scorer = get_scorer("accuracy" if self.scoring in (None, "warn") else self.scoring)
+        scorer = fold_scorer(self.scoring, self.classes_)
+        labels = reading.read_labels(inputs.y, self.classes_)
 
-        def judge(fold: Fold, runs: Iterator[Run]) -> list[tuple[Array, float, int]]:
-            model, X, found = LogisticRegression(), data.X[fold.test], []
-            model.classes_ = self.classes_
-            options = {} if weights is None else {"sample_weight": weights[fold.test]}
-            for run in runs:
-                model._store_model(*data.unpack(run.model), np.float64)
-                score = scorer(model, X, inputs.y[fold.test], **options)
+        def judge(fold: Fold, fits: Iterator[Fit]) -> list[tuple[Array, float, int]]:
+            model, found = LogisticRegression(), []
+            model.classes_, X = self.classes_, None if scorer is None else data.X[fold.test]
+            options = {
+                name: _for_rows(value, fold.test, data.rows) for name, value in scoring.items()
+            }
+            for fit in fits:
+                model._store_model(*data.unpack(fit.model), np.float64)
+                if scorer is None:
+                    score = accuracy(
+                        data, fit.model, fold.test, labels, options.get("sample_weight")
+                    )
+                else:
+                    score = scorer(model, X, inputs.y[fold.test], **options)
                 found.append(
-                    (np.column_stack([model.coef_, model.intercept_]), score, run.iterations)
+                    (np.column_stack([model.coef_, model.intercept_]), score, fit.iterations)
                 )
             return found
 

@@ -1,17 +1,19 @@
 """Turns what a user passes to `fit` into a problem."""
 
+import functools
 import math
 import numbers
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy import sparse
 from sklearn.utils import check_random_state
 from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, validate_data
 
-from downslope._engine.checks import Array, choice, number, packed, real_array
+from downslope._engine.checks import FLOATS, Array, choice, number, packed, real_array
 from downslope.linear._problem.data import LARGEST_VALUE, Data, check_structure
 from downslope.linear._problem.losses import Loss, Observations, alone
 from downslope.linear._problem.moments import TINY
@@ -24,6 +26,7 @@ ACCEPTED: dict[str, Any] = {
     "dtype": [np.float64, np.float32],
     "ensure_all_finite": False,
 }
+_CLEAN_TYPES = np.ndarray, sparse.csr_array, sparse.csr_matrix, sparse.csc_array, sparse.csc_matrix
 
 
 class Inputs(NamedTuple):
@@ -37,17 +40,52 @@ def read(
     estimator: Any, X: Any, y: Any, sample_weight: Any, offset: Any = None, **options: Any
 ) -> Inputs:
     """Records the features on the estimator. `options` are those of `validate_data`."""
-    check_structure(X)
-    X, y = validate_data(estimator, X, y, **ACCEPTED, **options)
-    return Inputs(Data(X), y, _weights(sample_weight, y.shape[0]), read_offsets(offset, y.shape[0]))
+    X = checked_containers(X, y=y, sample_weight=sample_weight, offset=offset)
+    if not (is_clean(X, y) and _note_features(estimator, X, options.get("reset", True))):
+        X, y = validate_data(estimator, X, y, **ACCEPTED, **options)
+    return Inputs(
+        Data(X), y, read_weights(sample_weight, y.shape[0]), read_offsets(offset, y.shape[0])
+    )
 
 
 def read_features(estimator: Any, X: Any) -> Data:
-    check_structure(X)
-    return Data(validate_data(estimator, X, reset=False, **ACCEPTED))
+    X = checked_containers(X)
+    if not (is_clean(X) and _note_features(estimator, X, reset=False)):
+        X = validate_data(estimator, X, reset=False, **ACCEPTED)
+    return Data(X)
 
 
-def _weights(given: Any, rows: int) -> Array:
+def checked_containers(X: Any, **others: Any) -> Any:
+    """Refuses what scikit-learn's checks would misread. Returns the X to go on with."""
+    for name, values in {"X": X, **others}.items():
+        if isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values):
+            raise ValueError(f"{name} has masked entries; impute or drop them")
+    return check_structure(X)
+
+
+def is_clean(X: Any, *targets: Any) -> bool:
+    """Whether scikit-learn's checks, which take as long as a small fit, would change nothing."""
+    if not (type(X) in _CLEAN_TYPES and X.ndim == 2 and X.dtype in FLOATS and all(X.shape)):
+        return False
+    return all(
+        type(y) is np.ndarray
+        and y.shape == X.shape[:1]
+        and (y.dtype.kind in "iub" or (y.dtype.kind == "f" and np.isfinite(y).all()))
+        for y in targets
+    )
+
+
+def _note_features(estimator: Any, X: Any, reset: bool) -> bool:
+    """For features without names. Returns False if scikit-learn has something to say of them."""
+    known = vars(estimator)
+    if "feature_names_in_" in known:
+        return False
+    if reset:
+        estimator.n_features_in_ = X.shape[1]
+    return bool(known.get("n_features_in_") == X.shape[1])
+
+
+def read_weights(given: Any, rows: int) -> Array:
     if given is None or isinstance(given, numbers.Real):
         return np.full(rows, 1.0 if given is None else number("sample_weight", given, at_least=0))
     weights = check_array(
@@ -97,8 +135,9 @@ def read_targets(y: Any, loss: Loss) -> tuple[Array, int]:
 
 def find_classes(labels: Array) -> Array:
     classes = np.unique(labels)
-    # Twice, since the check warns of labels that are nearly all distinct.
-    check_classification_targets(np.tile(classes, 2))
+    if classes.dtype.kind not in "iubU":
+        # Twice, since the check warns of labels that are nearly all distinct.
+        check_classification_targets(np.tile(classes, 2))
     if len(classes) < 2:
         raise ValueError(f"y has only one class, {classes}; at least two are needed")
     return classes
@@ -174,6 +213,14 @@ def last_model(estimator: Any, problem: Problem) -> Array | None:
 
 
 def seed_from(random_state: Any) -> int:
+    if type(random_state) is int:
+        return _seed_from_number(random_state)
     if isinstance(random_state, np.random.Generator):
         return int(random_state.integers(2**31))
     return int(check_random_state(random_state).randint(2**31 - 1))
+
+
+@functools.lru_cache
+def _seed_from_number(random_state: int) -> int:
+    """Seeding a generator takes as long as learning one row of a stream."""
+    return seed_from(check_random_state(random_state))

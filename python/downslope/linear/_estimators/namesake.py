@@ -5,18 +5,20 @@ installed scikit-learn. It replaces `fit`, and says in `_recipe` what its argume
 """
 
 from typing import Any, NamedTuple, Self
+from weakref import WeakKeyDictionary
 
 import numpy as np
-from sklearn.base import is_classifier
+from sklearn import get_config
+from sklearn.base import ClassifierMixin
 
 from downslope._engine.checks import Array
 from downslope.linear._estimators import inputs as reading
 from downslope.linear._estimators.base import Drafted
 from downslope.linear._estimators.inputs import Inputs
-from downslope.linear._problem.data import SMALL
 from downslope.linear._problem.losses import Loss
 from downslope.linear._problem.penalty import Penalty
 from downslope.linear._problem.problem import Problem
+from downslope.linear._solvers import costs
 from downslope.linear._solvers.base import Start
 from downslope.linear._solvers.choice import choose
 from downslope.linear._solvers.driver import Run
@@ -24,11 +26,18 @@ from downslope.linear._solvers.paths import Effort
 from downslope.sets import NonNegative
 from downslope.solve import progress_bar
 
-# scikit-learn's `tol` often bounds a gradient, and then leaves more digits of the coefficients
-# right than one on the objective does. Small problems are solved this far, which takes no time to
-# speak of.
-_SMALL_PROBLEM_AIM = 1e-12
+# scikit-learn's `tol` often bounds a gradient, and then leaves the objective nearer its optimum
+# than `tol` says. So a fit aims at this share of it, down to the second number.
+_SHARE_OF_TOL, _TIGHT_AIM = 1e-2, 1e-8
+# Where a pass costs at most this many times the Python around it, more digits take no time to speak
+# of, and it aims at the second number.
+_CHEAP_PASS, _CHEAP_AIM = 3, 1e-12
 DEFAULT_MAX_ITER = 1000  # For a class that has no limit of its own.
+
+_PLAIN_TYPES = {type(None), bool, int, float, str}
+# For each class, the names of its arguments, and the last plain values that have passed the check.
+_ARGUMENTS: WeakKeyDictionary[type, tuple[str, ...]] = WeakKeyDictionary()
+_LAST_CHECKED: WeakKeyDictionary[type, object] = WeakKeyDictionary()
 
 
 class Recipe(NamedTuple):
@@ -39,7 +48,6 @@ class Recipe(NamedTuple):
     l1_ratio: float = 0.0
     # Whether alpha stands beside the weighted sum of the losses, and not their mean.
     of_sum: bool = False
-    solver: str = "auto"
 
 
 def plain_penalty(shape: tuple[int, int], positive: bool) -> Penalty:
@@ -48,7 +56,9 @@ def plain_penalty(shape: tuple[int, int], positive: bool) -> Penalty:
 
 
 def effort_for(problem: Problem, tol: float, max_iter: int | None, random_state: Any) -> Effort:
-    aim = min(tol, _SMALL_PROBLEM_AIM) if problem.stored < SMALL else tol
+    aim = max(_SHARE_OF_TOL * tol, min(tol, _TIGHT_AIM))
+    if costs.one_pass(problem) <= _CHEAP_PASS * costs.CALL:
+        aim = min(aim, _CHEAP_AIM)
     # Without a seed the result still repeats, as that of scikit-learn's default solvers does.
     seed = 0 if random_state is None else reading.seed_from(random_state)
     return Effort(tol, aim, DEFAULT_MAX_ITER if max_iter is None else max(max_iter, 1), seed)
@@ -58,6 +68,7 @@ class Namesake(Drafted):
     _takes_several_targets = False
     # What the subclass's namesake provides.
     _validate_params: Any
+    get_params: Any
     fit_intercept: bool
     coef_: Array
     intercept_: Any
@@ -72,14 +83,28 @@ class Namesake(Drafted):
             sample_weight: A weight for each row, or None.
         """
         draft = self._draft()
-        draft._validate_params()
+        draft._check_arguments()
         options = {
-            "y_numeric": not is_classifier(self),
+            "y_numeric": not isinstance(self, ClassifierMixin),
             "multi_output": self._takes_several_targets,
         }
-        draft._fit(reading.read(draft, X, y, sample_weight, **options))
+        draft._fit(inputs := reading.read(draft, X, y, sample_weight, **options))
+        if self.fit_intercept and inputs.y.ndim == 2:
+            draft.intercept_ = np.atleast_1d(draft.intercept_)
         self._adopt(draft)
         return self
+
+    def _check_arguments(self) -> None:
+        """scikit-learn's check takes as long as a small fit, so it is not repeated."""
+        if (kind := type(self)) not in _ARGUMENTS:
+            _ARGUMENTS[kind] = tuple(self.get_params(False))
+        values = [getattr(self, name) for name in _ARGUMENTS[kind]]
+        kinds = tuple(map(type, values))
+        key = (kinds, values) if _PLAIN_TYPES.issuperset(kinds) else None
+        if key is None or key != _LAST_CHECKED.get(kind):
+            self._validate_params()
+            if not get_config()["skip_parameter_validation"]:
+                _LAST_CHECKED[kind] = key
 
     def _recipe(self) -> Recipe:
         raise NotImplementedError
@@ -89,7 +114,7 @@ class Namesake(Drafted):
         self._store([self._solve(self._problem(inputs, recipe.loss), recipe)])
 
     def _problem(self, inputs: Inputs, loss: Loss) -> Problem:
-        if is_classifier(self):
+        if isinstance(self, ClassifierMixin):
             inputs, outputs = reading.encode_classes(inputs, self.classes_, self.class_weight)  # type: ignore[attr-defined]
         else:
             y, outputs = reading.read_targets(inputs.y, loss)
@@ -109,7 +134,7 @@ class Namesake(Drafted):
         if getattr(self, "warm_start", False):
             start = reading.last_model(self, problem)
         tol, aim, max_iter, seed = self._effort(problem)
-        run = Run(problem, Start(start), aim, seed, choose(recipe.solver, problem, None))
+        run = Run(problem, Start(start), aim, seed, choose("auto", problem, None, aim))
         with progress_bar(bool(getattr(self, "verbose", False)), None, "it") as advance_bar:
             run.iterate(max_iter, lambda run: advance_bar(objective=run.objective, gap=run.gap))
         run.warn_unless_within(tol, stacklevel=4)
@@ -125,7 +150,7 @@ class Namesake(Drafted):
 
     def _store_model(self, w: Array, b: Array, dtype: Any) -> None:
         self.coef_, self.intercept_ = np.ascontiguousarray(w, dtype), b.astype(dtype)
-        if not is_classifier(self):
+        if not isinstance(self, ClassifierMixin):
             self.intercept_ = (
                 (self.intercept_[0] if len(b) == 1 else self.intercept_)
                 if self.fit_intercept

@@ -9,7 +9,7 @@ from sklearn.utils.validation import check_X_y
 from downslope._engine.checks import Array, choice, flag, integer, number
 from downslope.linear._estimators import inputs as reading
 from downslope.linear._estimators.namesake import DEFAULT_MAX_ITER, effort_for, plain_penalty
-from downslope.linear._problem.data import Data, check_structure
+from downslope.linear._problem.data import Data
 from downslope.linear._problem.losses import SQUARED
 from downslope.linear._problem.problem import Problem
 from downslope.linear._solvers.base import Start
@@ -64,6 +64,7 @@ def enet_path(
     max_iter: int = DEFAULT_MAX_ITER,
     random_state: Any = None,
     selection: str = "cyclic",
+    sample_weight: Any = None,
 ) -> tuple[Any, ...]:
     """`ElasticNet` without an intercept, at falling alphas (Friedman, Hastie and Tibshirani, 2010).
 
@@ -75,6 +76,7 @@ def enet_path(
         alphas: Their values, or their number, which defaults to `n_alphas`. They then fall in equal
             ratios from the least at which all coefficients are zero, to `eps` times that.
         coef_init: Where the first fit starts. Each later one starts from the one before.
+        sample_weight: A weight for each row, or None.
         positive: Keep the coefficients from being negative.
         verbose: Show a progress bar.
         l1_ratio, tol, max_iter: As for `ElasticNet`.
@@ -85,8 +87,9 @@ def enet_path(
         >>> coefs.round(3)
         array([[0. , 0.5, 1.4]])
     """
-    check_structure(X)
-    X, y = check_X_y(X, y, y_numeric=True, multi_output=True, **reading.ACCEPTED)
+    X = reading.checked_containers(X, y=y, sample_weight=sample_weight)
+    if not reading.is_clean(X, y):
+        X, y = check_X_y(X, y, y_numeric=True, multi_output=True, **reading.ACCEPTED)
     targets, outputs = reading.read_targets(y, SQUARED)
     if outputs > 1:
         raise ValueError(
@@ -97,7 +100,10 @@ def enet_path(
     data, l1_ratio = Data(X), number("l1_ratio", l1_ratio, at_least=0, at_most=1)
     penalty = plain_penalty((1, data.columns), flag("positive", positive))
     problem = reading.make_problem(
-        reading.Inputs(data, targets, np.ones(data.rows)), SQUARED, penalty, False
+        reading.Inputs(data, targets, reading.read_weights(sample_weight, data.rows)),
+        SQUARED,
+        penalty,
+        False,
     )
     (grid,), start = alpha_grids(problem, alphas, n_alphas, eps, np.array([l1_ratio])), Start()
     if coef_init is not None:

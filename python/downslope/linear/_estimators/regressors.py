@@ -9,6 +9,7 @@ from sklearn import linear_model
 from sklearn.metrics import d2_tweedie_score
 from sklearn.utils.validation import check_is_fitted
 
+from downslope import _core
 from downslope._engine.checks import Array
 from downslope.linear._estimators import inputs as reading
 from downslope.linear._estimators.inputs import Inputs
@@ -17,7 +18,7 @@ from downslope.linear._estimators.path_functions import enet_path, lasso_path
 from downslope.linear._problem import losses
 from downslope.linear._problem.problem import Problem
 from downslope.linear._solvers.driver import Run
-from downslope.linear._solvers.least_squares import least_norm_solution
+from downslope.linear._solvers.least_norm import least_norm_solution
 from downslope.linear._solvers.paths import Effort
 
 # From this release on, `LinearRegression` drops singular values below `tol` times the largest.
@@ -25,6 +26,7 @@ _CUTS_AT_TOL = tuple(map(int, sklearn.__version__.split(".")[:2])) >= (1, 9)
 _LSQR_TOL = 1e-6  # scikit-learn's, in the releases in which `LinearRegression` has no `tol`.
 # For the classes whose namesakes are exact, and which have no tolerance to take over.
 _EXACT_TOL = 1e-6
+_RIDGE_CUTOFF = 1e-12  # Without a penalty. A singular value below this share is rounding error.
 
 
 class ElasticNet(Namesake, linear_model.ElasticNet):  # type: ignore[misc]
@@ -93,15 +95,21 @@ class Ridge(Namesake, linear_model.Ridge):  # type: ignore[misc]
             raise ValueError(
                 f"alpha must be one number or {problem.outputs}, for the targets, and not negative"
             )
-        is_direct = not (self.positive or inputs.data.is_sparse) and alphas.all()
-        recipe = Recipe(losses.SQUARED, 0, of_sum=True, solver="direct" if is_direct else "auto")
         parts = zip([problem] if len(alphas) == 1 else problem.binary_parts, alphas, strict=True)
-        runs = [self._solve(part, recipe._replace(alpha=alpha)) for part, alpha in parts]
-        self._store(runs)
-        self.solver_ = runs[0].name
-        self.n_iter_ = np.full(problem.outputs, self.n_iter_)
-        if self.fit_intercept and inputs.y.ndim == 2:
-            self.intercept_ = np.atleast_1d(self.intercept_)
+        models, names, iterations = zip(*(self._solve_part(*part) for part in parts), strict=True)
+        w, b = map(np.concatenate, zip(*map(problem.data.unpack, models), strict=True))
+        self._store_model(w, b, problem.data.X.dtype)
+        self.solver_, self.n_iter_ = names[0], np.full(problem.outputs, max(iterations))
+
+    def _solve_part(self, problem: Problem, alpha: float) -> tuple[Array, str | None, int]:
+        """The model, its solver and the iterations. Without a penalty, it is the shortest."""
+        start = None
+        if not (alpha or self.positive):
+            start, *_, is_solved = least_norm_solution(problem, _RIDGE_CUTOFF)
+            if is_solved:
+                return start, "direct", 1
+        run = self._solve(problem, Recipe(losses.SQUARED, alpha, of_sum=True), start)
+        return run.model, run.name, run.iterations
 
 
 class LinearRegression(Namesake, linear_model.LinearRegression):  # type: ignore[misc]
@@ -127,14 +135,15 @@ class LinearRegression(Namesake, linear_model.LinearRegression):  # type: ignore
         else:
             rounding = max(data.X.shape) * float(np.finfo(data.X.dtype).eps)
             cutoff = getattr(self, "tol", _LSQR_TOL) if _CUTS_AT_TOL or data.is_sparse else rounding
-            model, values = least_norm_solution(problem, cutoff)
+            model, values, rank, is_solved = least_norm_solution(problem, cutoff)
+            if not is_solved:
+                model = self._solve(problem, Recipe(losses.SQUARED, 0), model).model
             if values is not None:
-                self.rank_ = int(np.count_nonzero(values > cutoff * values[0]))
+                self.rank_ = rank
                 self.singular_ = (values * math.sqrt(problem.weight_sum)).astype(data.X.dtype)
         self._store_model(*data.unpack(model), data.X.dtype)
         if inputs.y.ndim == 2:
             self.coef_ = np.atleast_2d(self.coef_)
-            self.intercept_ = np.atleast_1d(self.intercept_) if self.fit_intercept else 0.0
 
 
 class QuantileRegressor(Namesake, linear_model.QuantileRegressor):  # type: ignore[misc]
@@ -162,6 +171,12 @@ class QuantileRegressor(Namesake, linear_model.QuantileRegressor):  # type: igno
 
     def _store_model(self, w: Array, b: Array, dtype: Any) -> None:
         super()._store_model(w, b, np.float64)
+
+
+def _mean_loss(loss: losses.Loss, y: Array, scores: Array, weights: Array) -> float:
+    y = reading.read_targets(y, loss)[0]
+    targets = _core.Targets(loss.kernel, loss.parameter, 1, y, weights / weights.sum(), None)
+    return targets.evaluate(scores, *np.empty((2, len(y))))
 
 
 class _Tweedie(Namesake):
@@ -193,7 +208,18 @@ class _Tweedie(Namesake):
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """D², the share of y's deviance that the model explains from X."""
         power = self._power_and_link()[0]
-        return float(d2_tweedie_score(y, self.predict(X), sample_weight=sample_weight, power=power))
+        if not 0 < power < 1:
+            return float(
+                d2_tweedie_score(y, self.predict(X), sample_weight=sample_weight, power=power)
+            )
+        # No distribution has these powers. scikit-learn's fit takes them, but its metric does not.
+        means, y = self.predict(X), np.asarray(y, float)
+        weights = reading.read_weights(sample_weight, len(y))
+        deviances = (
+            _mean_loss(self._recipe().loss, y, np.log(own, dtype=float), weights)
+            for own in (means, np.full(len(y), np.average(y, weights=weights)))
+        )
+        return 1 - next(deviances) / next(deviances)
 
 
 class PoissonRegressor(_Tweedie, linear_model.PoissonRegressor):  # type: ignore[misc]

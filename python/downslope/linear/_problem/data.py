@@ -1,6 +1,6 @@
 """The matrix of features, as the kernels read it: by row, or by column."""
 
-from functools import cached_property
+import copy
 from typing import Any
 
 import numpy as np
@@ -8,11 +8,13 @@ from scipy import sparse
 
 from downslope import _core
 from downslope._engine.checks import FLOATS, Array, Order, packed
+from downslope._engine.lazy import lazy
 
 # Values below this can be squared and added up.
 LARGEST_VALUE = 1e150
-# Stored entries, below which exactness costs nothing and threads gain nothing.
-SMALL = 2**18
+# With this many columns to an entry, sorting the entries costs less than a look at each column.
+_FEW_ENTRIES = 50
+_FEW_COLUMNS = 2**16  # A look at so many costs less than building a sparse matrix.
 
 _MESSAGES = {
     _core.Defect.row_starts: "X is a malformed {form} matrix: indptr must rise from 0 to len(data)",
@@ -24,16 +26,23 @@ _MESSAGES = {
 }
 
 
-def check_structure(X: Any) -> None:
-    """SciPy trusts a sparse matrix when it converts one, and would crash on a malformed one."""
-    if not sparse.issparse(X) or X.ndim != 2:
-        return
+def check_structure(X: Any) -> Any:
+    """SciPy trusts a sparse matrix when it converts one, and would crash on a malformed one.
+
+    Returns X without the entries that follow its last row, which would crash some conversions too.
+    """
+    if isinstance(X, np.ndarray) or not sparse.issparse(X) or X.ndim != 2:
+        return X
+    if X.format in ("csr", "csc") and len(X.indptr) and 0 <= (end := X.indptr[-1]) < len(X.data):
+        X = copy.copy(X)
+        X.data, X.indices = X.data[:end], X.indices[:end]
     if X.format == "coo":
         type(X)((X.data, (X.row, X.col)), X.shape)
     elif X.format == "bsr" or (X.format in ("csr", "csc") and X.dtype not in FLOATS):
         if X.indptr[0] != 0 or (X.indptr[1:] < X.indptr[:-1]).any():  # SciPy's check can skip this.
             raise ValueError(f"X is a malformed {X.format.upper()} matrix: indptr must rise from 0")
         type(X)((X.data, X.indices, X.indptr), X.shape).check_format(full_check=True)
+    return X
 
 
 def as_slice(rows: Array) -> Array | slice:
@@ -47,7 +56,7 @@ def _has_contiguous_rows(X: Array) -> bool:
 
 def _bind(X: Any) -> _core.Matrix:
     """The rows of an array or a CSR matrix, or the columns of a CSC matrix."""
-    if not sparse.issparse(X):
+    if isinstance(X, np.ndarray):
         return _core.Matrix(X, None, None, *X.shape)
     major, minor = X.shape if X.format == "csr" else X.shape[::-1]
     if X.indptr.shape != (major + 1,) or X.indices.shape != X.data.shape:
@@ -62,37 +71,56 @@ def _bind(X: Any) -> _core.Matrix:
 class Data:
     """A float32 or float64 array, or a CSR or CSC matrix, which is read as it lies in memory.
 
-    Products and single columns come from either layout. `by_row` copies data that lie by column.
+    Products and single columns come from either layout. Only the solvers that visit single rows
+    need `by_row`, which copies data that lie by column.
     """
 
     def __init__(self, X: Any) -> None:
         if X.dtype not in FLOATS:  # scikit-learn leaves the dtype of a sparse data frame alone.
             X = X.astype(np.float64)
         self.rows, self.columns = map(int, X.shape)
-        self.is_sparse = sparse.issparse(X)
+        self.is_sparse = not isinstance(X, np.ndarray)
         # How a model keeps its (outputs, columns) coefficients.
         self.order: Order = "F" if self.is_sparse else "C"
         if self.is_sparse:
-            self._lies_by_column = X.format == "csc"
+            self.lies_by_column = X.format == "csc"
         else:
-            self._lies_by_column = not _has_contiguous_rows(X) and _has_contiguous_rows(X.T)
-            X = X if self._lies_by_column or _has_contiguous_rows(X) else np.array(X, order="C")
-        self._view = _bind(X.T if self._lies_by_column and not self.is_sparse else X)
+            self.lies_by_column = not _has_contiguous_rows(X) and _has_contiguous_rows(X.T)
+            X = X if self.lies_by_column or _has_contiguous_rows(X) else np.array(X, order="C")
+        self._view = _bind(X.T if self.lies_by_column and not self.is_sparse else X)
         if self._view.defect is _core.Defect.repeated_column:
             X = X.copy()
             X.sum_duplicates()
             self._view = _bind(X)
         if self._view.defect is not _core.Defect.none:
-            form, minor = ("CSC", "row") if self._lies_by_column else ("CSR", "column")
+            form, minor = ("CSC", "row") if self.lies_by_column else ("CSR", "column")
             raise ValueError(_MESSAGES[self._view.defect].format(form=form, minor=minor))
         self.X = X
         self.stored: int = X.data.size if self.is_sparse else X.size
 
-    @cached_property
+    @property
+    def has_few_entries(self) -> bool:
+        """Whether `compressed` costs less than a look at each column."""
+        return self.is_sparse and _FEW_ENTRIES * self.stored < self.columns > _FEW_COLUMNS
+
+    @lazy
     def by_row(self) -> _core.Matrix:
-        if not self._lies_by_column:
+        if not self.lies_by_column:
             return self._view
         return _bind(self.X.tocsr() if self.is_sparse else np.array(self.X, order="C"))
+
+    @lazy
+    def in_place(self) -> _core.Matrix:
+        """For passes over all rows. Only a CSC matrix is copied."""
+        is_by_column = self.lies_by_column and not self.is_sparse
+        return self._view.transposed() if is_by_column else self.by_row
+
+    @property
+    def by_column(self) -> _core.Matrix:
+        """The transpose, for passes. Only a CSR matrix is copied."""
+        if self.lies_by_column:
+            return self._view
+        return _bind(self.X.tocsc()) if self.is_sparse else self._view.transposed()
 
     def take_columns(self, columns: Array) -> Any:
         """A copy of these columns, as a CSC matrix or an array in Fortran order."""
@@ -100,36 +128,34 @@ class Data:
             self.X[:, columns].tocsc() if self.is_sparse else np.asfortranarray(self.X.T[columns].T)
         )
 
-    def take_rows(self, rows: Array, kept: Array) -> tuple["Data", Array]:
-        """A copy of sparse rows, and its columns: the first, those with an entry, and `kept`."""
-        part = self.X[rows].tocsr()
-        used, places = np.unique(np.concatenate([part.indices, kept, [0]]), return_inverse=True)
-        return Data(
-            sparse.csr_array((part.data, places[: part.nnz], part.indptr), (len(rows), len(used)))
-        ), used
+    def compressed(self, rows: Array | None = None, kept: Any = ()) -> tuple["Data", Array]:
+        """Sparse rows without their empty columns, but for `kept` and the first; and the others."""
+        part = (self.X if rows is None else self.X[rows]).tocsr()
+        listed = np.concatenate([part.indices, np.asarray(kept, np.int64), [0]])
+        if _FEW_ENTRIES * len(listed) < self.columns:
+            used, places = np.unique(listed, return_inverse=True)
+        else:
+            is_used = np.zeros(self.columns, bool)
+            is_used[listed] = True
+            used, numbers = np.flatnonzero(is_used), np.empty(self.columns, part.indices.dtype)
+            numbers[used] = np.arange(len(used))
+            places = numbers[listed]
+        arrays = part.data, places[: part.nnz].astype(part.indices.dtype, copy=False), part.indptr
+        return Data(sparse.csr_array(arrays, (part.shape[0], len(used)))), used
 
     def dense_columns(self, columns: Array | slice) -> Array:
         part = self.X[:, columns]
         return np.asarray(part.toarray() if self.is_sparse else part, np.float64)
 
     def touched_columns(self) -> Array:
-        """At least those that have an entry, at a cost that follows the entries."""
+        """At least those that have an entry."""
         if self.is_sparse and self.stored < self.columns:
-            return np.asarray(np.unique(self.X.tocsr().indices))
+            return np.flatnonzero(np.bincount(self.X.tocsr().indices) > 0)
         return np.arange(self.columns)
 
-    def standardized_rows(
-        self, rows: Array, factors: Array, scales: Array, means: Array, dtype: Any
-    ) -> Array:
-        """The dense rows factorᵢ · scaleⱼ · (xᵢⱼ - meanⱼ)."""
-        if self._lies_by_column and not self.is_sparse and "by_row" not in vars(self):
-            block = self.X[as_slice(rows)] - means
-            block *= scales
-            block *= factors[:, None]
-            return np.asarray(block, dtype)
-        out = np.empty((len(rows), self.columns), dtype)
-        self.by_row.gather(rows, factors, scales, means, out)
-        return out
+    def dense_rows(self, rows: Array | slice) -> Array:
+        part = self.X[rows]
+        return np.asarray(part.toarray() if self.is_sparse else part, np.float64)
 
     def without_rows(self, is_sparse: bool, dtype: np.dtype[Any]) -> "Data":
         empty = np.empty((0, self.columns), dtype)
@@ -140,16 +166,13 @@ class Data:
         column = np.full((self.rows, 1), value, self.X.dtype)
         if self.is_sparse:
             return Data(sparse.hstack([self.X, type(self.X)(column)], format=self.X.format))
-        return Data(np.hstack([self.X, column]))
+        return Data(np.concatenate([self.X, column], axis=1))
 
     def first_row(self) -> Array:
         """Zeros if there is none."""
-        zeros = np.zeros(self.columns)
         if not self.rows:
-            return zeros
-        return self.standardized_rows(
-            np.zeros(1, np.int64), np.ones(1), zeros + 1, zeros, float
-        ).ravel()
+            return np.zeros(self.columns)
+        return self.dense_rows(slice(1))[0].copy()
 
     def pack(self, coefficients: Array, intercepts: Array) -> Array:
         """The model as one vector."""
@@ -162,28 +185,31 @@ class Data:
 
     def scores(self, coefficients: Array, intercepts: Array) -> Array:
         """X · coefficientsᵀ + intercepts, of shape (rows, outputs)."""
-        if self._lies_by_column:
-            return np.add(self._sum_of_lines(coefficients.T).T, intercepts, order="C")
-        return self._products_with_lines(coefficients, intercepts, self.rows)
+        if self.is_sparse and self.lies_by_column:
+            return np.add(
+                self._sum_of_rows(self._view, coefficients.T, self.rows).T, intercepts, order="C"
+            )
+        if self.has_few_entries:
+            part, used = self.compressed()
+            return part._products(part.by_row, coefficients[:, used], intercepts, self.rows)
+        return self._products(self.in_place, coefficients, intercepts, self.rows)
 
     def correlations(self, factors: Array) -> Array:
         """factorsᵀ · X, of shape (outputs, columns), for factors of shape (rows, outputs)."""
-        if self._lies_by_column:
-            return self._products_with_lines(factors.T, np.zeros(factors.shape[1]), self.columns).T
-        return self._sum_of_lines(factors)
+        if self.is_sparse and self.lies_by_column:
+            return self._products(self._view, factors.T, np.zeros(factors.shape[1]), self.columns).T
+        return self._sum_of_rows(self.in_place, factors, self.columns)
 
-    # A line is a row or a column, whichever lies together in memory.
-
-    def _products_with_lines(self, vectors: Array, constants: Array, lines: int) -> Array:
-        products = np.empty((lines, len(constants)))
-        _core.multiply_matrix(self._view, self.pack(vectors, constants), products)
+    def _products(self, matrix: _core.Matrix, vectors: Array, constants: Array, rows: int) -> Array:
+        products = np.empty((rows, len(constants)))
+        _core.multiply_matrix(matrix, self.pack(vectors, constants), products)
         return products
 
-    def _sum_of_lines(self, factors: Array) -> Array:
-        outputs, length = factors.shape[1], self.rows if self._lies_by_column else self.columns
-        total = np.zeros(outputs * (length + 1))
-        _core.add_transposed_product(self._view, np.require(factors, float, ["C", "A", "W"]), total)
-        return total[:-outputs].reshape((outputs, length), order=self.order)
+    def _sum_of_rows(self, matrix: _core.Matrix, factors: Array, columns: int) -> Array:
+        outputs = factors.shape[1]
+        total = np.zeros(outputs * (columns + 1))
+        _core.add_transposed_product(matrix, np.require(factors, float, ["C", "A", "W"]), total)
+        return total[:-outputs].reshape((outputs, columns), order=self.order)
 
 
 class WorkingColumns:

@@ -75,7 +75,7 @@ class Loss:
         return None
 
     def null_intercepts(self, seen: Observations) -> Any:
-        """A good start for a model without coefficients."""
+        """A good start for a model without coefficients, unless the loss is shift-invariant."""
         return 0.0
 
     def score_scale(self, target_size: float) -> float:
@@ -115,9 +115,6 @@ class ResidualLoss(Loss):
 
     def magnitudes(self, seen: Observations) -> Array:
         return seen.y if seen.offsets is None else seen.y - seen.offsets.reshape(seen.y.shape)
-
-    def null_intercepts(self, seen: Observations) -> Any:
-        return seen.mean(self.magnitudes(seen))
 
     def score_scale(self, target_size: float) -> float:
         return target_size

@@ -1,18 +1,16 @@
 """Weighted first and second moments of the features."""
 
-import functools
-import operator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from downslope._engine.checks import Array
-from downslope.linear._problem.data import Data
-from downslope.linear._threads import in_threads
 
 TINY = 1e-300  # Stands in for a divisor of zero, where the dividend is zero too.
 _SUMMATION_ERROR = 1e-11  # Of weights that add up to 1, over a billion rows.
-_ROWS_AT_ONCE = 1024  # A copy of this many stays in the cache, and is enough for BLAS's full speed.
+# A target is far at this many times the median distance from the median, leaving out the ties.
+_FAR, _SAMPLED_TARGETS = 100, 1000
 
 
 class Moments(NamedTuple):
@@ -52,34 +50,17 @@ class Moments(NamedTuple):
         return np.where(centred, self.mean, 0), np.flatnonzero(centred)
 
 
-def cross_products(
-    data: Data,
-    rows: Array,
-    weights: Array,
-    means: Array,
-    scales: Array,
-    others: Array,
-    dtype: Any,
-    threads: int,
-) -> tuple[Array, Array]:
-    """Σ weightᵢ·zᵢ·zᵢᵀ and Σ weightᵢ·othersᵢ·zᵢᵀ over these rows, for z = scales · (x - means).
-
-    `weights` and `others` have an entry for each of `rows`. Call it with BLAS on one thread.
-    """
-    roots = np.sqrt(weights)
-    others = (others * roots[:, None]).astype(dtype)
-
-    def add_up(part: slice) -> tuple[Array, Array]:
-        squares = np.zeros((data.columns, data.columns), dtype)
-        mixed = np.zeros((others.shape[1], data.columns))
-        for first in range(part.start, part.stop, _ROWS_AT_ONCE):
-            own = slice(first, min(first + _ROWS_AT_ONCE, part.stop))
-            chunk = data.standardized_rows(rows[own], roots[own], scales, means, dtype)
-            mixed += others[own].T @ chunk
-            squares += chunk.T @ chunk
-        return squares, mixed
-
-    cuts = [len(rows) * k // threads for k in range(threads + 1)]
-    parts = in_threads(add_up, [*map(slice, cuts, cuts[1:])], threads)
-    squares, mixed = (functools.reduce(operator.iadd, terms) for terms in zip(*parts, strict=True))
-    return squares, mixed
+def winsorized(values: Array, weights: Array, total: Callable[[Any], Any]) -> Array:
+    """With far outliers moved in, in each column. `total` adds up over the ranks."""
+    if values.ndim == 2:
+        return np.column_stack([winsorized(own, weights, total) for own in values.T])
+    sample = values[weights > 0]
+    sample, figures = np.sort(sample[:: 1 + len(sample) // _SAMPLED_TARGETS]), np.zeros(3)
+    if len(sample):
+        distances = np.sort(np.abs(sample - (median := sample[len(sample) // 2])))
+        if len(distances := distances[distances > 0]):
+            figures[:] = median, distances[len(distances) // 2], 1
+    median, distance, ranks = total(figures).tolist()
+    if not ranks:
+        return values
+    return values.clip((median - _FAR * distance) / ranks, (median + _FAR * distance) / ranks)

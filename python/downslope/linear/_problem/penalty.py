@@ -1,14 +1,13 @@
 """The penalty on the coefficients, with the set that they must lie in."""
 
-import dataclasses
 import math
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
 from downslope import _core
 from downslope._engine.checks import Array
+from downslope._engine.lazy import lazy
 from downslope._engine.sets import BuiltInSet, ConvexSet, is_box
 from downslope.sets import Box
 
@@ -26,11 +25,13 @@ class Penalty:
     project: ConvexSet | None = None
 
     def at_strength(self, alpha: float, l1_ratio: float) -> "Penalty":
-        return dataclasses.replace(self, l1=alpha * l1_ratio, l2=alpha * (1 - l1_ratio))
+        return Penalty(
+            self.shape, alpha * l1_ratio, alpha * (1 - l1_ratio), self.factors, self.project
+        )
 
     def of_output(self, k: int) -> "Penalty":
         project = self.project and Box(*(bound[k] for bound in self.box))
-        return dataclasses.replace(self, shape=(1, self.shape[1]), project=project)
+        return Penalty((1, self.shape[1]), self.l1, self.l2, self.factors, project)
 
     def by_feature(self, strength: float) -> Array:
         """`l1` or `l2` times each feature's factor."""
@@ -48,12 +49,12 @@ class Penalty:
     def weakest_l2(self) -> float:
         return self.l2 if self.factors is None else self.l2 * float(self.factors.min())
 
-    @cached_property
+    @lazy
     def unpenalized(self) -> Array:
         """The features whose factor is zero."""
-        return np.flatnonzero(() if self.factors is None else self.factors == 0)
+        return np.zeros(0, np.int64) if self.factors is None else np.flatnonzero(self.factors == 0)
 
-    @cached_property
+    @lazy
     def set_shape(self) -> tuple[int, ...]:
         """How the set sees the coefficients. One output is a vector, if that fits."""
         if self.shape[0] == 1 and isinstance(self.project, BuiltInSet):
@@ -63,7 +64,7 @@ class Penalty:
                 return self.shape
         return self.shape[1:] if self.shape[0] == 1 else self.shape
 
-    @cached_property
+    @lazy
     def box(self) -> tuple[Array, Array]:
         """The lower and upper bounds, of the coefficients' shape. Infinite without a box."""
         box = self.project if isinstance(self.project, Box) else _NO_BOUNDS

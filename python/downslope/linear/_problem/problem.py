@@ -1,24 +1,24 @@
 """The problem that a solver is given."""
 
-import copy
 import dataclasses
 import math
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from downslope import _core
 from downslope._engine.checks import Array
-from downslope.linear._problem.data import SMALL, Data
+from downslope._engine.lazy import lazy
+from downslope.linear._problem.data import Data
 from downslope.linear._problem.losses import Loss, Observations, alone
-from downslope.linear._problem.moments import TINY, Moments
+from downslope.linear._problem.moments import TINY, Moments, winsorized
 from downslope.linear._problem.penalty import Penalty
 
 # Where a model can fit the data exactly, no error is small beside the objective. It is then judged
 # against this share of the loss at scores that are off by their own size.
 _EXACT_FIT = 1e-8
+_SCORE_ROUNDING = 1e-15  # A few units in the last place.
 # Targets that differ by less than this share of their mean may differ by rounding alone.
 _CONSTANT_TARGETS = 1e-8
 _LARGEST_LEVERAGE = 1e30  # A row of no weight may lie any distance out.
@@ -40,7 +40,7 @@ class Problem:
         self.outputs = self.penalty.shape[0]
         self.size = self.outputs * (self.data.columns + 1)
         self.weights, self.total, self.mean = self.seen.weights, self.seen.total, self.seen.mean
-        self.gram: tuple[Array, Array] | None = None  # See `Gram.of`.
+        self.gram: Any = None  # See `Gram.of`.
         self.is_distributed = self.total is not alone
         # Whether it is several problems that share only their features.
         self.is_split = self.outputs > 1 and not self.loss.couples_outputs
@@ -49,9 +49,10 @@ class Problem:
 
     def with_penalty(self, penalty: Penalty) -> "Problem":
         """Keeps all that has been measured of the data."""
-        other = copy.copy(self)
-        other.penalty = penalty
-        vars(other).pop("bounds", None)
+        other = object.__new__(Problem)
+        other.__dict__.update(vars(self), penalty=penalty)
+        for name in ("bounds", "features"):
+            vars(other).pop(name, None)
         if parts := vars(other).pop("binary_parts", None):
             other.binary_parts = [
                 part.with_penalty(penalty.of_output(k)) for k, part in enumerate(parts)
@@ -67,7 +68,7 @@ class Problem:
             self, seen=seen, weight_sum=self.weight_sum * share, weighted_rows=int(count)
         )
 
-    @cached_property
+    @lazy
     def binary_parts(self) -> list["Problem"]:
         """Each output as a problem of its own: one target, or one class against the rest."""
         y, offsets, parts = self.seen.y, self.seen.offsets, []
@@ -89,13 +90,18 @@ class Problem:
 
     # The objective
 
-    @cached_property
+    @lazy
     def targets(self) -> _core.Targets:
         return _core.Targets(self.loss.kernel, self.loss.parameter, self.outputs, *self.seen[:3])
 
-    @cached_property
+    @lazy
     def term(self) -> _core.DataTerm:
         """The data term, for passes over the rows."""
+        return _core.DataTerm(self.data.in_place, self.targets)
+
+    @lazy
+    def term_by_row(self) -> _core.DataTerm:
+        """The same, for steps on single rows."""
         return _core.DataTerm(self.data.by_row, self.targets)
 
     def objective(self, model: Array, slopes: Array | None = None) -> float:
@@ -131,17 +137,40 @@ class Problem:
         """The gradient of the data term in the coefficients, where the loss has these slopes."""
         return np.asarray(self.total(self.data.correlations(slopes * self.weights[:, None])))
 
+    @lazy
+    def loss_scale(self) -> float:
+        """The loss at scores that are off by their own size."""
+        return self.typical_curvature * self.score_scale**2
+
     def error_unit(self, objective: float) -> float:
-        """What `tol` is a share of."""
-        return max(objective, _EXACT_FIT * self.typical_curvature * self.score_scale**2, TINY)
+        """What `tol` is a share of.
+
+        A regression's objective above `loss_scale` is mostly a constant, which far targets cause.
+        """
+        capped = objective if self.magnitudes is None else min(objective, self.loss_scale)
+        return max(capped, _EXACT_FIT * self.loss_scale, TINY)
+
+    def error(self, excess: float, objective: float) -> float:
+        """A distance from the optimum in units of `error_unit`, less what no model could help."""
+        return max(excess - self._score_noise, 0.0) / self.error_unit(objective)
+
+    @lazy
+    def _score_noise(self) -> float:
+        """A loss with kinks feels the rounding of a large intercept in full."""
+        if self.loss.is_smooth:
+            return 0.0
+        return _SCORE_ROUNDING * float(np.max(np.abs(self.target_mean)))
 
     def first_model(self) -> Array:
         model = np.zeros(self.size)
         if self.fit_intercept:
-            model[-self.outputs :] = self.loss.null_intercepts(self.seen)
+            is_known = self.loss.is_shift_invariant
+            model[-self.outputs :] = (
+                self.target_mean if is_known else self.loss.null_intercepts(self.seen)
+            )
         return model
 
-    @cached_property
+    @lazy
     def bounds(self) -> tuple[Array, Array]:
         """The box on a whole model."""
         (lower, upper), free = self.penalty.box, np.full(self.outputs, math.inf)
@@ -149,18 +178,28 @@ class Problem:
 
     # The scales of the targets
 
-    @cached_property
+    @lazy
     def target_mean(self) -> Any:
         """As far as the intercept can take it up."""
         can_shift = self.loss.is_shift_invariant and self.fit_intercept
-        return self.loss.null_intercepts(self.seen) if can_shift else 0.0
+        return self.mean(self.magnitudes) if can_shift else 0.0
 
-    @cached_property
+    @lazy
+    def magnitudes(self) -> Any:
+        """Those of the loss. If its slope is bounded, far ones count as if they were nearer."""
+        values = self.loss.magnitudes(self.seen)
+        if values is None or self.loss.max_slope == math.inf:
+            return values
+        return winsorized(values, self.weights, self.total)
+
+    @lazy
     def target_size(self) -> float:
         """The targets' mean distance from `target_mean`."""
-        if (values := self.loss.magnitudes(self.seen)) is None:
+        if self.magnitudes is None:
             return 1.0
-        sizes = self.mean(np.abs(values - self.target_mean))
+        sizes = self.mean(np.abs(self.magnitudes - self.target_mean))
+        if isinstance(sizes, float):
+            return max(sizes, _CONSTANT_TARGETS * abs(self.target_mean)) or 1.0
         return (
             float(np.mean(np.maximum(sizes, _CONSTANT_TARGETS * np.abs(self.target_mean)))) or 1.0
         )
@@ -175,25 +214,25 @@ class Problem:
 
     # The scales of the features
 
-    @cached_property
+    @lazy
     def stored(self) -> float:
         """The entries of X, on all ranks."""
         return float(self.total(float(self.data.stored)))
 
-    @property
-    def threads(self) -> int:
-        """For work on the whole data that Python hands out."""
-        return _core.thread_count() if self.stored >= SMALL else 1
+    @lazy
+    def all_rows(self) -> float:
+        """On all ranks, with or without a weight."""
+        return float(self.total(float(self.data.rows)))
 
-    @cached_property
+    @lazy
     def moments(self) -> Moments:
         # Sums about one of the rows keep their digits when a feature's mean dwarfs its spread.
         data = self.data
         shift = self.total(data.first_row()) / self.total(float(data.rows > 0))
-        sums = self.total(data.by_row.moments(self.weights, shift).sum(axis=0))
+        sums = self.total(data.in_place.moments(self.weights, shift).sum(axis=0))
         return Moments.from_sums(sums, shift)
 
-    @cached_property
+    @lazy
     def spread(self) -> Array:
         """Each feature's mean square, about its mean if the intercept can take that up."""
         _, mean, variance = self.moments
@@ -209,23 +248,36 @@ class Problem:
         """What to divide each feature by, for a spread of 1. It is 1 for a constant one."""
         return np.asarray(np.sqrt(np.where(self.spread > 0, self.spread, 1)))
 
-    @cached_property
+    @lazy
     def centre(self) -> tuple[Array, Array]:
         """See `Moments.centre`. Without an intercept, no feature is centred."""
         if not self.fit_intercept:
             return np.zeros(self.data.columns), np.zeros(0, np.int64)
         return self.moments.centre()
 
-    @cached_property
+    @lazy
+    def features(self) -> tuple[Any, ...]:
+        """As the second-order kernels take them."""
+        l2 = self.penalty.by_feature(self.penalty.l2)
+        return self.fit_intercept, *self.centre, self.means, self.spread, l2
+
+    @lazy
     def leverage(self) -> Array:
         """Each row's squared norm in standard units. Rare features and outliers raise it."""
         squares = self.spread + self.penalty.by_feature(self.penalty.l2) / self.typical_curvature
-        norms = self.data.by_row.row_norms(
+        norms = self.data.in_place.row_norms(
             1 / np.where(squares > TINY, squares, math.inf), self.means
         )
         return np.fmin(norms, _LARGEST_LEVERAGE)
 
     def share_measurements(self, other: "Problem") -> None:
         """Give a problem on the same rows and weights what has been measured of the features."""
-        known = vars(self).keys() & {"moments", "spread", "centre", "leverage", "stored"}
+        known = vars(self).keys() & {
+            "moments",
+            "spread",
+            "centre",
+            "leverage",
+            "stored",
+            "all_rows",
+        }
         vars(other).update({name: vars(self)[name] for name in known})

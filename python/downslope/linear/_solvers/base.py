@@ -45,6 +45,11 @@ class Solver:
     def advance(self) -> None:
         """One epoch, or one outer iteration."""
 
+    @property
+    def may_be_singular(self) -> bool:
+        """Whether the features may have a direction that is lost in rounding once it is squared."""
+        return self.done and self.error > self.tol
+
     def _adopt(self, other: "Solver") -> None:
         """Report another solver's state as this one's."""
         self.model, self.objective, self.duals = other.model, other.objective, other.duals
@@ -56,7 +61,7 @@ class Solver:
         if bounds is not None:
             gaps = [max(own - bound, 0.0) for own, bound in zip(objectives, bounds, strict=True)]
             parts = zip(self.problem.parts, objectives, gaps, strict=True)
-            self.errors = [gap / part.error_unit(own) for (_, part), own, gap in parts]
+            self.errors = [part.error(gap, own) for (_, part), own, gap in parts]
             self.gap, self.error = sum(gaps), max(self.errors)
 
     def _check(self) -> None:

@@ -1,46 +1,33 @@
-"""Which solvers to run on a problem. Each takes over where the one before it has given up."""
+"""Which solvers to run on a problem. Each takes over where the one before it has given up.
+
+"auto" estimates what each would cost, and starts with the cheapest. One whose work is hard to
+foresee gets the next one's estimate as its budget, and gives up once it expects to exceed that.
+"""
 
 import math
 from functools import partial
 from typing import NamedTuple
 
 from downslope._engine.rules import PRESETS
-from downslope.linear._problem.data import SMALL
-from downslope.linear._problem.duality import has_certificate
 from downslope.linear._problem.problem import Problem
-from downslope.linear._solvers.base import Build, Check
+from downslope.linear._solvers import costs, estimates
+from downslope.linear._solvers.base import Build
 from downslope.linear._solvers.coordinates import CoordinateDescent
-from downslope.linear._solvers.dual import Dual, condition_number, needs_proximal
+from downslope.linear._solvers.dual import Dual, may_be_separable, needs_proximal
+from downslope.linear._solvers.interior import Interior
 from downslope.linear._solvers.least_squares import CoordinatesOnGram, Direct
 from downslope.linear._solvers.minibatch import Minibatch
 from downslope.linear._solvers.newton import Newton
-from downslope.linear._solvers.orthogonal import NewtonThenOnBasis, affords_a_basis
+from downslope.linear._solvers.orthogonal import ThenOnBasis, affords_a_basis
 from downslope.linear._solvers.outputs import Separately
-from downslope.linear._solvers.preconditioner import (
-    Kind,
-    can_hold_covariances,
-    covariance_cost,
-    has_cheap_covariances,
-)
 from downslope.linear._solvers.smoothing import needs_smoothing
 from downslope.linear._solvers.trainer import MinibatchSettings
 
 SOLVERS = ("auto", *PRESETS, "cd", "direct", "dual", "newton")
 NEEDS_ALL_ROWS = SOLVERS[-4:]
 
-# A Gram matrix costs no more than an iterative solver's passes up to this many multiplications for
-# each stored entry, or this many in all. Along a path it pays up to the third number.
-_GRAM_PER_ENTRY, _NEGLIGIBLE_GRAM, _GRAM_PER_ENTRY_ON_A_PATH = 512, 2**28, 2048
-# The dual solver needs fewer passes than Newton below these condition numbers: for a smooth loss if
-# Newton has covariances, and if it has only a diagonal; and for a loss with kinks.
-_EASY_DUAL, _EASY_WIDE_DUAL, _EASY_KINKED_DUAL = 3, 30, 100
-# Newton on a loss with kinks costs about this many epochs of the dual solver, and this many blocks.
-_EPOCHS_OF_NEWTON, _BLOCKS_OF_NEWTON = 100, 20
-# With up to this many rows for each feature, data may be separable. The dual solver then gets at
-# least this many epochs without its proximal term.
-_ROWS_PER_FEATURE, _EPOCHS_OF_PLAIN_DUAL = 4, 300
-# With fewer features a Newton iteration takes no time, and its result owes nothing to chance.
-_NEGLIGIBLE_FEATURES = 128
+# On data that may be separable, the dual solver gets this many epochs without its proximal term.
+_EPOCHS_OF_PLAIN_DUAL = 300
 
 
 class Stage(NamedTuple):
@@ -49,22 +36,24 @@ class Stage(NamedTuple):
 
 
 def choose(
-    name: str, problem: Problem, minibatches: MinibatchSettings | None, *, on_path: bool = False
+    name: str, problem: Problem, minibatches: MinibatchSettings | None, tol: float, fits: int = 1
 ) -> list[Stage]:
-    """`minibatches` are the settings for a rule. With "auto", they ask for one."""
+    """`minibatches` are the settings for a rule. `fits` is the length of the problem's path."""
     _check(name, problem)
     if minibatches is not None:
         first = Stage(minibatches.rule, partial(Minibatch, settings=minibatches))
-        exact = _automatic(problem, on_path) if problem.penalty.is_separable else []
+        exact = _automatic(problem, tol, fits) if problem.penalty.is_separable else []
         return [first, *(Stage(None, stage.build) for stage in exact)]
     if name == "auto":
-        return _automatic(problem, on_path)
+        return _automatic(problem, tol, fits)
     if name == "newton":
-        return _newton(problem)
+        return _newton(problem, tol)
     firsts = [Stage(name, Direct)]
     if name != "direct":
-        firsts = _coordinates(problem, on_path) if name == "cd" else _duals(problem, gives_up=False)
-    return [*firsts, *(Stage(None, stage.build) for stage in _newton(problem))]
+        firsts = (
+            _coordinates(problem, fits, math.inf) if name == "cd" else _duals(problem, math.inf)
+        )
+    return [*firsts, *(Stage(None, stage.build) for stage in _newton(problem, tol))]
 
 
 def _check(name: str, problem: Problem) -> None:
@@ -83,92 +72,63 @@ def _check(name: str, problem: Problem) -> None:
         raise ValueError(f"solver={name!r} cannot keep to this set; use solver='auto'")
 
 
-def _automatic(problem: Problem, on_path: bool) -> list[Stage]:
-    """Newton comes last, since it alone can judge a model that has no duality gap."""
-    penalty, on_path = problem.penalty, on_path or problem.gram is not None
-    is_ridge = problem.loss.is_quadratic and penalty.is_smooth
-    if is_ridge and _gram_pays(problem, on_path, either_side=penalty.weakest_l2 > 0):
-        firsts = [Stage("direct", Direct)]
-    elif not penalty.is_smooth and _coordinates_pay(problem, on_path):
-        firsts = _coordinates(problem, on_path)
-    else:
-        firsts = _duals(problem, gives_up=True) if _dual_pays(problem) else []
-    return [*firsts, *_newton(problem)]
+def _automatic(problem: Problem, tol: float, fits: int) -> list[Stage]:
+    """Newton comes last, since it alone can judge any model that has no duality gap."""
+    if (direct := estimates.direct(problem, fits)) < estimates.SURELY_CHEAPEST * costs.one_pass(
+        problem
+    ):
+        return [Stage("direct", Direct), *_newton(problem, tol)]
+    newton = min(estimates.newton(problem, tol), estimates.interior(problem))
+    firsts: list[Stage] = []
+    if problem.penalty.l1 or (problem.loss.is_quadratic and not problem.penalty.is_smooth):
+        firsts = _coordinates(problem, fits, newton)
+    elif direct < newton:
+        firsts, newton = [Stage("direct", Direct)], direct
+    if not problem.penalty.l1 and estimates.dual(problem, tol, newton) < newton:
+        firsts = [*_duals(problem, newton), *firsts]
+    return [*firsts, *_newton(problem, tol)]
 
 
-def _coordinates_pay(problem: Problem, on_path: bool) -> bool:
-    """Newton is as fast on tall, dense data, and copies none of them."""
-    data, has_l1 = problem.data, problem.penalty.l1 > 0
-    if problem.loss.is_quadratic:
-        return has_l1 or _gram_pays(problem, on_path)
-    is_tall = not data.is_sparse and data.rows > data.columns and has_cheap_covariances(problem)
-    return has_l1 and not is_tall
-
-
-def _dual_pays(problem: Problem) -> bool:
-    loss, has_covariances = problem.loss, has_cheap_covariances(problem)
-    if problem.penalty.project is not None or loss.couples_outputs or not loss.has_dual_step:
+def paths_use_gram(problem: Problem, fits: int) -> bool:
+    if not problem.loss.is_quadratic:
         return False
-    is_narrow = problem.data.columns < max(problem.weighted_rows, _NEGLIGIBLE_FEATURES)
-    if has_covariances and problem.stored < SMALL and is_narrow:
-        return False
-    if (loss.has_margin or not loss.is_smooth) and _may_be_separable(problem):
-        return True
-    if loss.is_smooth:
-        return condition_number(problem) < (_EASY_DUAL if has_covariances else _EASY_WIDE_DUAL)
-    return not has_covariances or condition_number(problem) < _EASY_KINKED_DUAL
+    return estimates.coordinates_on_gram(problem, fits) < estimates.coordinates(problem, fits)
 
 
-def _may_be_separable(problem: Problem) -> bool:
-    return (
-        problem.penalty.l2 > 0 and problem.weighted_rows <= _ROWS_PER_FEATURE * problem.data.columns
-    )
+def _coordinates(problem: Problem, fits: int, rival: float) -> list[Stage]:
+    """`rival` is the cost of the solver that would follow. The list is empty if that is cheaper."""
+    on_gram, stages = estimates.coordinates_on_gram(problem, fits), []
+    if on_gram < rival:
+        stages, rival = [Stage("cd", CoordinatesOnGram)], on_gram
+    if estimates.coordinates(problem, fits) >= rival:
+        return stages
+    is_apart = problem.is_split and needs_smoothing(problem)
+    build = partial(CoordinateDescent, budget=rival / (problem.outputs if is_apart else 1))
+    return [Stage("cd", partial(Separately, build=build) if is_apart else build), *stages]
 
 
-def _gram_pays(problem: Problem, on_path: bool, *, either_side: bool = False) -> bool:
-    """`either_side` allows the products of the rows, if they are fewer."""
-    rows, columns = problem.data.rows, problem.data.columns
-    if rows < columns and not either_side:
-        return False
-    per_entry = _GRAM_PER_ENTRY_ON_A_PATH if on_path else _GRAM_PER_ENTRY
-    return rows * columns * min(rows, columns) <= max(per_entry * problem.stored, _NEGLIGIBLE_GRAM)
-
-
-def paths_use_gram(problem: Problem) -> bool:
-    return problem.loss.is_quadratic and _gram_pays(problem, on_path=True)
-
-
-def _coordinates(problem: Problem, on_path: bool) -> list[Stage]:
-    if problem.loss.is_quadratic and _gram_pays(problem, on_path):
-        check = [Stage(None, Check)] if has_certificate(problem) else []
-        return [Stage("cd", CoordinatesOnGram), *check]
-    if problem.is_split and needs_smoothing(problem):
-        return [Stage("cd", partial(Separately, build=CoordinateDescent, is_serial=True))]
-    return [Stage("cd", CoordinateDescent)]
-
-
-def _duals(problem: Problem, *, gives_up: bool) -> list[Stage]:
-    """It `gives_up` if Newton would be faster, which needs covariances."""
-    patience = float(_EPOCHS_OF_NEWTON)
-    if can_hold_covariances(problem):
-        patience += _BLOCKS_OF_NEWTON * covariance_cost(problem, Kind.SAMPLED)
-    is_last = not (gives_up and can_hold_covariances(problem))
-    builds: list[Build] = [partial(Dual, patience=math.inf if is_last else patience)]
-    if _may_be_separable(problem) and needs_proximal(problem):
-        plain = partial(Dual, patience=max(patience, _EPOCHS_OF_PLAIN_DUAL), is_plain=True)
+def _duals(problem: Problem, budget: float) -> list[Stage]:
+    patience = budget / estimates.dual_epoch(problem)
+    builds: list[Build] = [partial(Dual, patience=patience)]
+    if may_be_separable(problem) and needs_proximal(problem):
+        is_last = budget == math.inf or not costs.can_hold(problem, problem.data.columns**2)
+        epochs = (
+            _EPOCHS_OF_PLAIN_DUAL
+            if is_last or problem.data.columns > problem.data.rows
+            else patience
+        )
+        plain = partial(Dual, patience=epochs, is_plain=True)
         builds = [plain, *builds * is_last]
-    return [
-        Stage("dual", partial(Separately, build=b, is_serial=True) if problem.is_split else b)
-        for b in builds
-    ]
+    return [Stage("dual", partial(Separately, build=b) if problem.is_split else b) for b in builds]
 
 
-def _newton(problem: Problem) -> list[Stage]:
-    build = NewtonThenOnBasis if affords_a_basis(problem) else Newton
-    together, apart = (
-        Stage("newton", build),
-        Stage("newton", partial(Separately, build=build, is_serial=False)),
-    )
-    if not problem.is_split:
-        return [together]
-    return [apart] if needs_smoothing(problem) else [together, apart]
+def _newton(problem: Problem, tol: float) -> list[Stage]:
+    def stage(method: Build, *, is_apart: bool) -> Stage:
+        build = partial(ThenOnBasis, build=method) if affords_a_basis(problem) else method
+        return Stage("newton", partial(Separately, build=build) if is_apart else build)
+
+    last = stage(Newton, is_apart=problem.is_split)
+    if not problem.loss.is_smooth and estimates.interior(problem) < estimates.newton(problem, tol):
+        return [stage(Interior, is_apart=problem.is_split), last]
+    shares_passes = problem.is_split and not needs_smoothing(problem)
+    return [stage(Newton, is_apart=False), last] if shares_passes else [last]

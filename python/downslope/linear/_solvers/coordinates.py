@@ -8,7 +8,7 @@ kinks is smoothed, and has one output.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from downslope._engine.checks import Array
 from downslope.linear._problem.data import WorkingColumns
 from downslope.linear._problem.duality import dual_objectives, feasible_duals, has_certificate
 from downslope.linear._problem.problem import Problem
+from downslope.linear._solvers import costs
 from downslope.linear._solvers.base import ROUNDING, Solver, Start
 from downslope.linear._solvers.line import step_length
 from downslope.linear._solvers.smoothing import Smoothing
@@ -44,9 +45,9 @@ class _Output:
 
     k: int
     features: Array
-    places: Array  # Theirs among the copied columns.
     terms: Array  # See `Penalty.terms`.
     cut: float
+    places: Array = field(init=False)  # Those of the features among the copied columns.
     goal: float | None = None  # The gain of a sweep at which the cut is made.
 
 
@@ -57,8 +58,13 @@ def _next_damping(damping: float, length: float) -> float:
 
 
 class CoordinateDescent(Solver):
-    def __init__(self, problem: Problem, start: Start, tol: float, seed: int) -> None:
+    """It gives up before its working sets would have cost more than `budget`, as in `costs`."""
+
+    def __init__(
+        self, problem: Problem, start: Start, tol: float, seed: int, *, budget: float = math.inf
+    ) -> None:
         super().__init__(problem, start, tol, seed)
+        self._budget = budget
         self.model = self.model.copy()
         self._w, self._b = problem.data.unpack(self.model)
         self._is_certified, self._idle = has_certificate(problem), 0
@@ -88,7 +94,9 @@ class CoordinateDescent(Solver):
 
     def advance(self) -> None:
         before, gap = self._smoothed, self.gap
-        self._solve_on_working_sets()
+        if not self._solve_on_working_sets():
+            self.done = True
+            return
         self._measure()
         self._judge()
         gain, unit = before - self._smoothed, self.problem.error_unit(self.objective)
@@ -102,7 +110,8 @@ class CoordinateDescent(Solver):
             self._idle, self._smoothed = 0, math.inf
         self.done = self.error <= self.tol or self._idle >= _PATIENCE
 
-    def _solve_on_working_sets(self) -> None:
+    def _solve_on_working_sets(self) -> bool:
+        """Returns False if they are beyond the budget."""
         problem = self.problem
         entry_points = problem.penalty.entry_points(self._measured[2])
         errors = self.errors if problem.is_split else self.errors * problem.outputs
@@ -112,6 +121,13 @@ class CoordinateDescent(Solver):
             if not error < self.tol
         }
         chosen = list(pending.values())
+        if self._budget < math.inf:
+            entries = sum(costs.entries_of(problem, output.features) for output in chosen)
+            self._budget -= costs.one_pass(problem) + costs.sweeps(problem, entries)
+            if self._budget < 0:
+                return False
+        for output in chosen:
+            output.places = self._columns.places(output.features)
         for _ in range(_MOST_NEWTON_STEPS):
             offsets = enumerate(problem.loss.other_outputs(self._scores))
             moving = {
@@ -125,6 +141,7 @@ class CoordinateDescent(Solver):
         for output in chosen:
             self._supports[output.k] = output.features[self._w[output.k, output.features] != 0]
         self._entry_point = problem.penalty.l1
+        return True
 
     def _measure(self) -> None:
         losses, slopes = self.problem.losses_at(self._scores.T)
@@ -169,7 +186,7 @@ class CoordinateDescent(Solver):
             entrants = ranked[-room:]
             cut = max(cut, _CUT_WHILE_GROWING * (entry_points[ranked[-room - 1]] > penalty.l1))
         features = np.sort(np.concatenate([support, entrants]))
-        return _Output(k, features, self._columns.places(features), penalty.terms(k, features), cut)
+        return _Output(k, features, penalty.terms(k, features), cut)
 
     def _step(self, output: _Output, offset: Array | None) -> bool:
         """One proximal Newton step. Returns whether another is wanted."""

@@ -6,6 +6,7 @@ iterates (Shalev-Shwartz and Zhang, 2016). That changes the path and not the opt
 """
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
@@ -31,21 +32,40 @@ _FEW_ROWS, _SLIGHT_SWEEP, _SWEEP_OVERHEAD = 0.9, 1e-4, 16
 _SLIGHT_GAIN = 1e-2
 # The gap's rate of decline is measured over this many epochs.
 _RATE_WINDOW = 5
+_ROWS_PER_FEATURE = 4  # With up to this many, data may be separable.
+# Between two merges, a thread takes this many entries for each column of its replica, and at least
+# this many in all. That also holds the replicas to a share of the data's memory.
+_ENTRIES_PER_REPLICA_COLUMN, _ENTRIES_OF_WORKER = 2, 2**16
 
 
 def condition_number(problem: Problem) -> float:
     """Of the dual, for each row: about the epochs that it takes to cut the gap by a factor of e."""
     if (l2 := problem.penalty.weakest_l2) == 0:
         return math.inf
-    squares = problem.mean(problem.data.by_row.squared_norms)
-    if problem.fit_intercept:
-        means = problem.centre[0]
-        squares -= _core.dot(means, means)
+    if problem.fit_intercept or problem.data.lies_by_column:
+        _, mean, variance = problem.moments
+        squares = float(variance.sum()) + _core.distance(mean, problem.centre[0]) ** 2
+    else:
+        squares = problem.mean(problem.data.by_row.squared_norms)
     return float(squares * problem.typical_curvature / (l2 * problem.weighted_rows))
+
+
+def may_be_separable(problem: Problem) -> bool:
+    is_wide = problem.weighted_rows <= _ROWS_PER_FEATURE * problem.data.columns
+    return is_wide and problem.penalty.l2 > 0
 
 
 def needs_proximal(problem: Problem) -> bool:
     return condition_number(problem) > _ILL_CONDITIONED
+
+
+class _Crowd(NamedTuple):
+    """See `DualState` in cpp/linear/linear_api.h."""
+
+    rows: int  # Between two merges.
+    norms: Array
+    crowding: Array
+    replicas: Array
 
 
 class Dual(Solver):
@@ -128,6 +148,7 @@ class Dual(Solver):
         if not self._is_uniform or len(self._centred):
             scales = np.ones(problem.data.columns) if self._is_uniform else self._inverse_l2
             self._norms = problem.data.by_row.row_norms(scales, self._means)
+        self._crowd: _Crowd | None = None
         typical = problem.mean(self._norms) * (self._inverse_l2[0] if self._is_uniform else 1)
         least = _LEAST_INTERCEPT_WEIGHT / problem.typical_curvature
         self._intercept_inverse_l2 = (
@@ -158,14 +179,37 @@ class Dual(Solver):
             sums += 0 if self._proximal is None else self._proximal * centre_w
             w[...] = self._inverse_l2 * (sums - np.clip(sums, -self._l1, self._l1))
 
+    def _crowd_for(self, rows: int) -> _Crowd | None:
+        """How threads would share a sweep of so many rows, if that pays."""
+        problem, data = self.problem, self.problem.data
+        entries = max(_ENTRIES_PER_REPLICA_COLUMN * data.columns, _ENTRIES_OF_WORKER)
+        each = math.ceil(entries * data.rows / max(data.stored, 1))  # Rows, between two merges.
+        workers = min(_core.thread_count(), len(self._rows) // each)
+        if workers < 2 or rows < workers * each or problem.outputs > 1:
+            return None
+        if self._crowd is None or len(self._crowd.replicas) != workers:
+            # The threads that move a column, given that one does.
+            crowding = 1 - (workers - 1) * np.expm1(-each * problem.moments.presence)
+            scales = crowding if self._is_uniform else crowding * self._inverse_l2
+            room = problem.size + (0 if self._correlations is None else data.columns)
+            norms = data.by_row.row_norms(scales, self._means)
+            self._crowd = _Crowd(workers * each, norms, crowding, np.empty((workers, room)))
+        return self._crowd
+
     def _sweep(self, rows: Array) -> tuple[Array, float]:
         """One step on each of these rows. Returns those that are not settled, and the gain."""
         problem, kept, gain, shift = self.problem, [], 0.0, 0.0
         _core.shuffle(rows, int(self._seeds.integers(2**63)))
         size = 1 + _SLICE * problem.data.rows // max(problem.data.stored * problem.outputs, 1)
+        norms, crowding, replicas = self._norms, None, None
+        if crowd := self._crowd_for(len(rows)):
+            size, norms, crowding, replicas = (
+                math.ceil(len(rows) / max(len(rows) // crowd.rows, 1)),
+                *crowd[1:],
+            )
         for first in range(0, len(rows), size):
             part = rows[first : first + size]
-            count, part_gain, part_shift = problem.term.ascend(
+            count, part_gain, part_shift = problem.term_by_row.ascend(
                 part,
                 self._duals,
                 self._iterate,
@@ -173,10 +217,12 @@ class Dual(Solver):
                 self._inverse_l2,
                 self._l1,
                 self._intercept_inverse_l2,
-                self._norms,
+                norms,
                 self._means,
                 self._centred,
                 self._margin,
+                crowding,
+                replicas,
             )
             kept.append(part[:count])
             gain, shift = gain + part_gain, max(shift, part_shift)
@@ -222,7 +268,7 @@ class Dual(Solver):
             known = problem.data.unpack(model)[0] * -problem.penalty.l2 if is_known else None
             self._bound = max(self._bound, lower_bound(problem, self._duals, known))
             self.gap = max(self.objective - self._bound, 0.0)
-            remaining = self.error = self.gap / unit
+            remaining = self.error = problem.error(self.gap, self.objective)
         else:
             remaining = (
                 max(drift / _SLIGHT_GAIN, gain / _SLIGHT_GAIN, abs(objective - before)) / unit

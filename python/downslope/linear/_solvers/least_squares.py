@@ -3,165 +3,119 @@
 import math
 
 import numpy as np
-from scipy import linalg
-from scipy.sparse.linalg import LinearOperator, lsqr
 
 from downslope import _core
 from downslope._engine.checks import Array
-from downslope.linear._problem.data import Data
-from downslope.linear._problem.gram import (
-    WELL_CONDITIONED,
-    Gram,
-    centred_targets,
-    feature_means,
-    unit_diagonal,
-)
-from downslope.linear._problem.losses import Observations
+from downslope.linear._problem.duality import has_certificate
+from downslope.linear._problem.gram import WELL_CONDITIONED, Gram, centred_targets, feature_means
 from downslope.linear._problem.problem import Problem
 from downslope.linear._solvers.base import ROUNDING, Solver, Start
-from downslope.linear._solvers.coordinates import CoordinateDescent
-from downslope.linear._threads import in_threads, serial_blas
 
-# Added to a diagonal of ones, so that a factorization succeeds in spite of rounding.
-_SHIFT = 1e-13
-_COLUMNS_AT_ONCE = 1024  # A copy of this many is enough for BLAS's full speed.
-# Singular values come from a Gram matrix while the least square is this share of the largest. They
-# and the solution then have ten digits.
-_ACCURATE_SPECTRUM = 1e-6
+# Sweeps end when no slope is off by more than this share of the tolerance times the L1 penalty, or
+# when they gain this share of the target's variance, which is rounding error.
+_SLOPE_ACCURACY, _ROUNDING_GAIN = 1e-2, 1e-30
+# The estimate of the least eigenvalue is from above, and taken to be within this factor.
+_EIGENVALUE_MARGIN = 100
 
 
-def _model(problem: Problem, w: Array, means: Array) -> Array:
-    """`means` are those of the features."""
-    return problem.data.pack(w, problem.target_mean - np.einsum("kj,j->k", w, means[: w.shape[1]]))
+def negligible_gain(gram: Gram, l1: float, tol: float, output: int = 0) -> float:
+    """Of a sweep, at which coordinate descent has done enough."""
+    deviations = gram.deviations
+    widest = float(deviations[: gram.columns].max()) or 1.0
+    floor = _ROUNDING_GAIN * float(deviations[gram.columns + output]) ** 2
+    return max(min(_SLOPE_ACCURACY * tol * l1 / widest, 1e100) ** 2 / 2, floor)
 
 
-class CoordinatesOnGram(Solver):
-    """Coordinate descent for tall data.
+def errors_on_gram(
+    problem: Problem, w: Array, gradients: Array, terms: Array, tol: float
+) -> tuple[Array, Array, list[float]]:
+    """The objectives, gaps and errors, for rows as in `Gram.judge`."""
+    gram, parts = Gram.of(problem), [part for _, part in problem.parts]
+    parts = parts if problem.is_split else parts * len(w)
+    for is_last in (False, True):
+        least = gram.least_eigenvalue if is_last else 0.0
+        least = least / _EIGENVALUE_MARGIN if least > WELL_CONDITIONED else 0.0
+        objectives, gaps = gram.judge(w, gradients, terms, least)
+        errors = [*map(Problem.error, parts, gaps.tolist(), objectives.tolist())]
+        if max(errors) <= max(tol, ROUNDING):
+            break
+    return objectives, gaps, errors
 
-    The square root of the Gram matrix is a data set with the same objective and at most as many
-    rows as columns, so the sweeps run on that.
-    """
+
+class _OnGram(Solver):
+    def _take(self, w: Array, gradients: Array, terms: Array) -> None:
+        problem = self.problem
+        objectives, gaps, errors = errors_on_gram(problem, w, gradients, terms, self.tol)
+        self.model = problem.data.pack(w, Gram.of(problem).intercepts(w))
+        self.objective, self.error = float(objectives.sum()), max(errors)
+        self.gap = float(gaps.sum()) if has_certificate(problem) else math.nan
+
+    def _terms(self) -> Array:
+        penalty, features = self.problem.penalty, np.arange(self.problem.data.columns)
+        return np.array([penalty.terms(k, features) for k in range(self.problem.outputs)])
+
+
+class CoordinatesOnGram(_OnGram):
+    """Coordinate descent for tall data. A step costs no more than the features are many."""
 
     def __init__(self, problem: Problem, start: Start, tol: float, seed: int) -> None:
         super().__init__(problem, start, tol, seed)
-        last = start.solver
-        if isinstance(last, CoordinatesOnGram):
-            self._means: Array = last._means
-            self._is_reliable: bool = last._is_reliable
-            small = last._inner.problem.with_penalty(problem.penalty)
-        else:
-            gram = Gram.of(problem)
-            (root, self._is_reliable), self._means = gram.square_root(), gram.means
-            count, columns = len(root), problem.data.columns
-            root *= math.sqrt(count)
-            y = (
-                root[:, columns].copy()
-                if problem.outputs == 1
-                else np.ascontiguousarray(root[:, columns:])
-            )
-            seen = Observations(y, np.full(count, 1 / count))
-            small = Problem(
-                Data(root[:, :columns]), problem.loss, problem.penalty, seen, False, count, count
-            )
-        own = Start(small.data.pack(problem.data.unpack(self.model)[0], np.zeros(problem.outputs)))
-        if isinstance(last, CoordinatesOnGram) and last.model is start.model:
-            own = Start(last._inner.model, None, last._inner)
-        self._inner: CoordinateDescent = CoordinateDescent(small, own, tol, seed)
-        self.objective = self._inner.objective
+        self._gram, self._w = Gram.of(problem), problem.data.unpack(self.model)[0].copy()
+        mixed = self._gram.mixed
+        self._gradients = self._gram.gradients(self._w, mixed) if self._w.any() else -mixed
 
     def advance(self) -> None:
-        inner = self._inner
-        inner.advance()
-        self.model = _model(self.problem, inner.problem.data.unpack(inner.model)[0], self._means)
-        self.objective, self.done = inner.objective, inner.done
-        if self._is_reliable:  # Otherwise only the data themselves can tell.
-            self.gap, self.error = inner.gap, inner.error
+        gram, terms, before, have_ended = self._gram, self._terms(), self.objective, True
+        for k, (w, gradient) in enumerate(zip(self._w, self._gradients, strict=True)):
+            negligible = negligible_gain(gram, self.problem.penalty.l1, self.tol, k)
+            have_ended &= _core.descend_on_matrix(gram.matrix, gradient, terms[k], 0, negligible, w)
+        self._take(self._w, self._gradients, terms)
+        is_idle = before - self.objective <= ROUNDING * self.objective
+        self.done = self.error <= self.tol or (have_ended and is_idle)
 
 
-class Direct(Solver):
+class Direct(_OnGram):
     """Ridge regression by one Cholesky factorization, of the features' or the rows' products."""
 
     def advance(self) -> None:
-        problem = self.problem
+        problem, self.done = self.problem, True
         is_wide = problem.data.columns > problem.data.rows and problem.penalty.weakest_l2 > 0
-        self.model, is_reliable = self._solve_by_rows() if is_wide else self._solve_by_features()
-        self._check()
-        if is_reliable and self.error > max(self.tol, ROUNDING):  # The gap cannot show it.
+        is_reliable = self._solve_by_rows() if is_wide else self._solve_by_features()
+        if self.error > max(self.tol, ROUNDING) and not is_reliable:
+            self._check()
+        elif self.error > max(self.tol, ROUNDING):  # The gap cannot show it.
             self.gap, self.error = math.nan, 0.0
 
-    def _solve_by_features(self) -> tuple[Array, bool]:
-        problem, gram = self.problem, Gram.of(self.problem)
-        l2 = problem.penalty.by_feature(problem.penalty.l2)
-        features, mixed = np.hsplit(gram.matrix[: len(l2)], [len(l2)])
-        solution, is_reliable = _solve(features + np.diag(l2), mixed)
-        return _model(problem, solution.T, gram.means), is_reliable
+    def _solve_by_features(self) -> bool:
+        gram, terms = Gram.of(self.problem), self._terms()
+        matrix, w = gram.matrix[: gram.columns, : gram.columns].copy(), gram.mixed.copy()
+        matrix.flat[:: gram.columns + 1] += terms[0, 1]
+        if not (least := _core.solve_positive(matrix, w)):
+            w[...] = 0
+        del matrix
+        if not self.problem.penalty.l2:
+            gram.least_eigenvalue = least
+        self._take(w, gram.gradients(w, gram.mixed), terms)
+        return least > WELL_CONDITIONED
 
-    def _solve_by_rows(self) -> tuple[Array, bool]:
-        problem, data, threads = self.problem, self.problem.data, self.problem.threads
-        means, roots = feature_means(problem), np.sqrt(problem.weights)[:, None]
-        l2 = problem.penalty.by_feature(problem.penalty.l2)
-
-        def add_up(thread: int) -> Array:
-            products = np.zeros((data.rows, data.rows))
-            end = data.columns * (thread + 1) // threads
-            for first in range(data.columns * thread // threads, end, _COLUMNS_AT_ONCE):
-                own = slice(first, min(first + _COLUMNS_AT_ONCE, end))
-                block = data.dense_columns(own) - means[own]
-                block *= l2[own] ** -0.5
-                products += block @ block.T
-            return products
-
-        with serial_blas():
-            kernel = sum(in_threads(add_up, range(threads), threads)) * roots * roots.T
-        solution, is_reliable = _solve(kernel + np.eye(data.rows), roots * centred_targets(problem))
-        duals = roots * solution
-        w = (data.correlations(duals) - np.outer(duals.sum(axis=0), means)) / l2
-        # w comes from the features as they are, and a large mean then cancels.
-        is_cancelling = np.any(means**2 * WELL_CONDITIONED > l2)
-        return _model(problem, w, means), is_reliable and not is_cancelling
-
-
-def _solve(matrix: Array, right: Array) -> tuple[Array, bool]:
-    """For a positive semidefinite matrix. Also tells whether it is well conditioned."""
-    scaled, units = unit_diagonal(matrix)
-    np.fill_diagonal(scaled, 1 + _SHIFT)
-    with serial_blas():
-        factor, failure = linalg.lapack.dpotrf(scaled.T, overwrite_a=True)
-        if failure:
-            return np.zeros_like(right), False
-        solution = linalg.cho_solve((factor, False), right / units[:, None], check_finite=False)
-    return solution / units[:, None], bool(linalg.lapack.dpocon(factor, 1.0)[0] > WELL_CONDITIONED)
-
-
-def least_norm_solution(problem: Problem, cutoff: float) -> tuple[Array, Array | None]:
-    """Of all models with the least squares, the one with the shortest coefficients.
-
-    Singular values below `cutoff` times the largest count as zero. For dense data, it also returns
-    those of the centred, weighted features. Sparse data go to LSQR, with `cutoff` as its tolerance.
-    """
-    data, roots = problem.data, np.sqrt(problem.weights)[:, None]
-    if not data.is_sparse and data.rows > data.columns:
-        gram = Gram.of(problem)
-        features, mixed = np.hsplit(gram.matrix[: data.columns], [data.columns])
-        values, vectors = np.linalg.eigh(features)
-        if values[0] > max(_ACCURATE_SPECTRUM, cutoff**2) * values[-1]:
-            return _model(problem, mixed.T @ vectors / values @ vectors.T, gram.means), np.sqrt(
-                values[::-1]
-            )
-    means, targets = feature_means(problem), roots * centred_targets(problem)
-    if not data.is_sparse:
-        solution, _, _, singular_values = linalg.lstsq(
-            roots * (data.X - means), targets, cutoff, overwrite_a=True
-        )
-        return _model(problem, solution.T, means), singular_values
-    centred = LinearOperator(
-        (data.rows, data.columns),
-        lambda w: roots * data.scores(w[None], -np.array([_core.dot(means, w)])),
-        lambda r: data.correlations(roots * r[:, None])[0] - means * _core.dot(roots.ravel(), r),
-        dtype=float,
-    )
-    return _model(
-        problem,
-        np.array([lsqr(centred, own, atol=cutoff, btol=cutoff)[0] for own in targets.T]),
-        means,
-    ), None
+    def _solve_by_rows(self) -> bool:
+        problem, data, weights = self.problem, self.problem.data, self.problem.weights
+        inverse_l2, roots = 1 / problem.penalty.by_feature(problem.penalty.l2), np.sqrt(weights)
+        none, means = np.zeros((data.columns, 0)), feature_means(problem)
+        kernel = _core.cross_products(data.by_column, None, inverse_l2, None, (), none)[:-1, :-1]
+        if problem.fit_intercept:
+            levels = np.einsum("ij,j->i", kernel, weights)
+            kernel -= levels
+            kernel -= (levels - _core.dot(levels, weights))[:, None]
+        kernel = kernel * roots
+        kernel *= roots[:, None]
+        kernel.flat[:: data.rows + 1] += 1
+        solution = np.multiply(centred_targets(problem).T, roots, order="C")
+        if not (least := _core.solve_positive(kernel, solution)):
+            solution[...] = 0
+        duals = (solution * roots).T
+        w = (data.correlations(duals) - np.outer(duals.sum(axis=0), means)) * inverse_l2
+        self.model = data.pack(w, problem.target_mean - np.einsum("kj,j->k", w, means))
+        self._check()
+        # The products are those of the features as they are, and a large mean then cancels.
+        return least > WELL_CONDITIONED * max(1, _core.dot(means * means, inverse_l2))

@@ -7,12 +7,13 @@ import numpy as np
 
 from downslope import _core, solve
 from downslope._engine.checks import Array
+from downslope._engine.lazy import lazy
 from downslope.line_search import Wolfe
 from downslope.linear._problem.duality import has_certificate, lower_bound
 from downslope.linear._problem.problem import Problem
 from downslope.linear._solvers.base import Solver, Start, part_objectives
 from downslope.linear._solvers.line import step_length
-from downslope.linear._solvers.preconditioner import Kind, Preconditioner
+from downslope.linear._solvers.preconditioner import Preconditioner
 from downslope.linear._solvers.smoothing import Smoothing
 
 # Damping is added to the curvature, as a share of its typical value, as in Levenberg and
@@ -30,7 +31,7 @@ _CAREFUL_FORCING, _MOST_CAREFUL_PRODUCTS = 1e-4, 2000
 _DECREMENT_MARGIN = 100
 # The gap costs a pass, so it waits for a step that gains less than this many times the tolerance.
 _NEARLY_THERE = 1e4
-_GAP_MARGIN = 10  # Or for an estimate of it within this factor, where there is one.
+_GAP_MARGIN = 1.5  # Or for an estimate of it within this factor, where there is one.
 _WOLFE_CURVATURE = 0.5  # Stricter than usual, since a trial costs less than a Newton iteration.
 _SHORT_PROXIMAL_STEP = 0.5  # The same as _SHORT_STEP, for a step whose length is exact.
 _PATIENCE = 5  # Iterations without progress.
@@ -41,12 +42,21 @@ class _Point(solve.Point):
 
     slopes: Array
     curvatures: Array | None
-    correlations: Array
+    correlations: Array | None
+
+    @lazy
+    def curved_rows(self) -> Array | None:
+        """Those that count in the Hessian, or None for all."""
+        problem = self.problem.problem  # type: ignore[attr-defined]
+        if self.curvatures is None or problem.outputs > 1:
+            return None
+        is_curved = (self.curvatures[:, 0] > 0) & (problem.weights > 0)
+        return None if is_curved.all() else np.flatnonzero(is_curved)
 
 
 class _Smooth(solve.Problem):
-    def __init__(self, problem: Problem, smoothing: Smoothing) -> None:
-        self.problem, self.smoothing = problem, smoothing
+    def __init__(self, problem: Problem, smoothing: Smoothing, system: _core.NewtonSystem) -> None:
+        self.problem, self.smoothing, self._system = problem, smoothing, system
         self.domain, penalty = solve.Domain((problem.size,), None, 0), problem.penalty
         if not penalty.is_smooth:
             factors = np.broadcast_to(penalty.by_feature(1.0), penalty.shape)
@@ -64,29 +74,21 @@ class _Smooth(solve.Problem):
         value = float(problem.total(loss)) + problem.penalty.value(
             problem.data.unpack(x)[0], l1=False
         )
-        sums = problem.total(sums)
-        point = _Point(self, x, value, self.with_penalty(sums, x))
-        point.slopes, point.curvatures, point.correlations = (
-            slopes,
-            curvatures,
-            problem.data.unpack(sums)[0],
-        )
+        gradient = problem.total(sums)
+        # With an intercept, the gap needs those of other slopes.
+        correlations = None if problem.fit_intercept else problem.data.unpack(gradient)[0].copy("K")
+        self._system.regularize(x, 0, None, gradient)
+        point = _Point(self, x, value, gradient)
+        point.slopes, point.curvatures, point.correlations = slopes, curvatures, correlations
         return point
-
-    def with_penalty(self, sums: Array, x: Array) -> Array:
-        problem, result = self.problem, np.empty_like(sums)
-        (w, _), (sums_w, sums_b), (result_w, result_b) = map(problem.data.unpack, (x, sums, result))
-        np.add(sums_w, problem.penalty.l2_gradient(w), out=result_w)
-        result_b[...] = sums_b * problem.fit_intercept
-        return result
 
 
 class _Direction(solve.Direction):
     is_scaled = True
 
-    def __init__(self, smooth: _Smooth, seed: int) -> None:
+    def __init__(self, smooth: _Smooth, preconditioner: Preconditioner) -> None:
         self._smooth, self._problem = smooth, smooth.problem
-        self.preconditioner = Preconditioner(smooth.problem, seed)
+        self.preconditioner = preconditioner
         self.damping, self.decrement = _FIRST_DAMPING, math.inf
         self.is_careful = False
         self.proximal_length: float | None = None  # Of the last such step. 0 if it failed.
@@ -97,18 +99,10 @@ class _Direction(solve.Direction):
         """Whether the last decrement is."""
         return self._has_converged and (self.is_careful or self.preconditioner.is_well_conditioned)
 
-    def _prepare(self, point: _Point, free: Array | None) -> float:
+    def _prepare(self, point: _Point) -> float:
         """Returns the damping in the loss's units."""
-        problem = self._problem
-        damping = self.damping * problem.typical_curvature
-
-        def curvatures(outputs: slice) -> Array:
-            own = None if point.curvatures is None else point.curvatures[:, outputs]
-            return problem.loss.hessian_diagonal(point.slopes[:, outputs], own)
-
-        self.preconditioner.prepare(
-            curvatures, damping, None if free is None else problem.data.unpack(free)[0]
-        )
+        damping = self.damping * self._problem.typical_curvature
+        self.preconditioner.prepare(point.slopes, point.curvatures, damping)
         return damping
 
     def choose_support(self, point: _Point) -> _Point:
@@ -116,9 +110,9 @@ class _Direction(solve.Direction):
 
         The step on a face cannot: among correlated features, cutting it off at zero ruins it.
         """
-        if self._smooth.domain.plain or self.preconditioner.kind is Kind.DIAGONAL:
+        if self._smooth.domain.plain or not self.preconditioner.has_blocks:
             return point
-        self._prepare(point, None)
+        self._prepare(point)
         move = self.preconditioner.proximal_step(point.x, point.gradient)
 
         @functools.lru_cache(maxsize=1)
@@ -134,36 +128,23 @@ class _Direction(solve.Direction):
 
     def propose(self, point: solve.Point, free: Array | None) -> Array | None:
         assert isinstance(point, _Point)
-        problem, data, products = self._problem, self._problem.data, 0
-        damping, rows = self._prepare(point, free), None
-        if point.curvatures is not None and problem.outputs == 1:
-            is_curved = (point.curvatures[:, 0] > 0) & (problem.weights > 0)
-            rows = None if is_curved.all() else np.flatnonzero(is_curved)
-        mean, damped = (
-            problem.moments.mean if problem.fit_intercept else None,
-            damping * problem.spread,
-        )
+        problem, system, products = self._problem, self.preconditioner.system, 0
+        damping = self._prepare(point)
+        self.preconditioner.restrict(free)
         # Adding one vector to every class changes no probability, and the optimum has none of it.
-        symmetric = problem.loss.couples_outputs and self._smooth.domain.plain
+        is_symmetric = problem.loss.couples_outputs and self._smooth.domain.plain
 
         def product(v: Array) -> Array:
             nonlocal products
             products, sums = products + 1, np.zeros(problem.size)
-            problem.term.add_hessian_product(v, sums, rows, point.slopes, point.curvatures)
-            image = self._smooth.with_penalty(problem.total(sums), v)
-            (w, b), (image_w, image_b) = data.unpack(v), data.unpack(image)
-            image_w += w * damped
-            if mean is not None:
-                level = damping * (b + np.einsum("kj,j->k", w, mean))
-                image_w += np.outer(level, mean)
-                image_b += level
-            return image if free is None else _core.multiply(image, free)
+            problem.term.add_hessian_product(
+                v, sums, point.curved_rows, point.slopes, point.curvatures
+            )
+            system.regularize(v, damping, free, image := problem.total(sums))
+            return np.asarray(image)
 
         def precondition(residual: Array) -> Array:
-            guess = self.preconditioner.solve(residual)
-            for part in data.unpack(guess) if symmetric else ():
-                part -= part.mean(axis=0)
-            return guess
+            return system.solve(residual, is_symmetric)
 
         right = -(
             point.projected_gradient
@@ -172,14 +153,17 @@ class _Direction(solve.Direction):
         )
         forcing = min(
             _LOOSEST_FORCING,
-            max(math.sqrt(self.decrement / (abs(point.value) or 1)), _TIGHTEST_FORCING),
+            max(math.sqrt(self.decrement / problem.error_unit(point.value)), _TIGHTEST_FORCING),
         )
         forcing, most = (
             (_CAREFUL_FORCING, _MOST_CAREFUL_PRODUCTS)
             if self.is_careful
             else (forcing, _MOST_PRODUCTS)
         )
-        step = solve.conjugate_gradients(product, right, forcing, most, precondition).step
+        if self.preconditioner.is_inverse_at(point.slopes) and not self.is_careful:
+            step = precondition(right)
+        else:
+            step = solve.conjugate_gradients(product, right, forcing, most, precondition).step
         self.decrement = max(_core.dot(right, step), 0)
         self._has_converged = products < most
         self.preconditioner.count_products(products)
@@ -191,9 +175,12 @@ class Newton(Solver):
 
     def __init__(self, problem: Problem, start: Start, tol: float, seed: int) -> None:
         super().__init__(problem, start, tol, seed)
-        self._smoothing = Smoothing(problem, start.duals)
-        self._smooth = _Smooth(problem, self._smoothing)
-        self._direction = _Direction(self._smooth, seed)
+        self._smoothing, preconditioner = (
+            Smoothing(problem, start.duals),
+            Preconditioner(problem, seed),
+        )
+        self._smooth = _Smooth(problem, self._smoothing, preconditioner.system)
+        self._direction = _Direction(self._smooth, preconditioner)
         search = Wolfe(curvature=_WOLFE_CURVATURE, strong=self._smooth.domain.plain)
         self._descent = solve.Descent(self._direction, search, None, 0)
         self._point = self._smooth.at(self.model)
@@ -205,7 +192,7 @@ class Newton(Solver):
 
     def advance(self) -> None:
         problem, smooth, direction = self.problem, self._smooth, self._direction
-        before, gap = self._point, self.gap
+        before, gap, decrement = self._point, self.gap, direction.decrement
         new = self._descent.step(point := direction.choose_support(before))
         point = self._point = new if isinstance(new, _Point) else point
         is_short = new is None or self._descent.last_length < _SHORT_STEP
@@ -220,7 +207,7 @@ class Newton(Solver):
             self._smoothing.measure(objective, point.value, self.duals)
         if objective <= self.objective + point.noise:
             self.model, self.objective = point.x, objective
-        remaining = max(direction.decrement, before.value - point.value)
+        remaining = max(direction.decrement, before.value - point.value - point.noise)
         allowed = self.tol * problem.error_unit(self.objective)
         if self._is_certified:
             if not allowed or self._idle or self._may_close_the_gap(remaining, allowed):
@@ -229,6 +216,8 @@ class Newton(Solver):
                 )
             self.gap = max(self.objective - self._bound, 0.0)
         has_progressed = before.value - point.value > point.noise or self.gap < gap / 2
+        # A large constant may hide all progress from the values, but not from the slopes.
+        has_progressed |= self._noise < direction.decrement < min(decrement / 2, point.noise)
         self._idle = 0 if has_progressed else self._idle + 1
         self._judge(remaining, allowed)
         if self._smoothing.sharpen(remaining, max(allowed, point.noise)):
@@ -236,27 +225,30 @@ class Newton(Solver):
         self.done = self.error <= self.tol or self._idle >= _PATIENCE
 
     @property
+    def _noise(self) -> float:
+        """Of the objective, without the part that `error_unit` takes for a constant."""
+        value = abs(self._point.value)
+        return self._smooth.noise(min(value, self.problem.error_unit(value)))
+
+    @property
     def may_be_singular(self) -> bool:
-        """Whether the features may have a direction that is lost in rounding once it is squared."""
         return self._direction.preconditioner.may_be_singular
 
     def _may_close_the_gap(self, remaining: float, allowed: float) -> bool:
-        """With an intercept, measuring the gap takes a pass of its own."""
+        """Measuring the gap takes up to a pass of its own."""
         problem, penalty = self.problem, self.problem.penalty
-        if not problem.fit_intercept:
-            return True
         if self._smoothing.parameter or not (penalty.is_smooth and penalty.weakest_l2):
             return remaining <= _NEARLY_THERE * allowed
         # The gap of a ridge penalty is the squared gradient over twice its strength.
-        w, b = problem.data.unpack(self._point.gradient)
-        gradient = w - b[:, None] * problem.moments.mean
-        return (
-            float(np.sum(gradient**2 / penalty.by_feature(penalty.l2))) <= 2 * _GAP_MARGIN * allowed
+        (w, b), l2 = problem.data.unpack(self._point.gradient), problem.features[-1]
+        squares = np.einsum("kj,kj->j", w, w) - problem.means * (
+            2 * np.einsum("k,kj->j", b, w) - problem.means * _core.dot(b, b)
         )
+        return float(np.sum(squares / l2)) <= 2 * _GAP_MARGIN * allowed
 
     def _judge(self, remaining: float, allowed: float) -> None:
         """By the gap. Where there is none, or rounding keeps it open, by the Newton decrement."""
-        problem, direction, noise = self.problem, self._direction, self._point.noise
+        problem, direction, noise = self.problem, self._direction, self._noise
         excess = self.gap if self._is_certified else self.objective  # No loss is negative.
         if excess > max(allowed, noise) and (not self._is_certified or self._idle > 1):
             # A sharp envelope makes Newton's step short even where the slopes are out of balance.
@@ -267,7 +259,7 @@ class Newton(Solver):
                     excess, self.gap = estimate, math.nan
                 elif not direction.is_careful:
                     direction.is_careful, direction.damping, self._idle = True, _LEAST_DAMPING, 0
-        self.error = excess / problem.error_unit(self.objective)
+        self.error = problem.error(excess, self.objective)
         if problem.is_split and self.error <= self.tol:  # The whole excess may lie in any part.
             parts = zip(problem.binary_parts, part_objectives(problem, self.model)[0], strict=True)
-            self.error = excess / min(part.error_unit(own) for part, own in parts)
+            self.error = max(part.error(excess, own) for part, own in parts)

@@ -1,4 +1,4 @@
-"""Newton's method without a penalty, on features that may be nearly dependent.
+"""Newton's methods without a penalty, on features that may be nearly dependent.
 
 The Hessian squares their condition number. Beyond 1e8, as with the powers of one variable, it hides
 directions in which the objective still falls, and there is no duality gap to tell. An orthogonal
@@ -13,8 +13,7 @@ from scipy import linalg
 from downslope._engine.checks import Array
 from downslope.linear._problem.data import Data
 from downslope.linear._problem.problem import Problem
-from downslope.linear._solvers.base import Solver, Start
-from downslope.linear._solvers.newton import Newton
+from downslope.linear._solvers.base import Build, Solver, Start
 
 # The basis is dense. These limits on its entries, and on those times the features, hold it to 130
 # MB and a few seconds.
@@ -29,10 +28,12 @@ def affords_a_basis(problem: Problem) -> bool:
     return is_free and entries <= _MOST_ENTRIES and entries * problem.data.columns <= _MOST_WORK
 
 
-class NewtonThenOnBasis(Solver):
-    def __init__(self, problem: Problem, start: Start, tol: float, seed: int) -> None:
+class ThenOnBasis(Solver):
+    def __init__(
+        self, problem: Problem, start: Start, tol: float, seed: int, *, build: Build
+    ) -> None:
         super().__init__(problem, start, tol, seed)
-        self._inner = Newton(problem, start, tol, seed)
+        self._build, self._inner = build, build(problem, start, tol, seed)
         self._to_features: Array | None = None
         self._iterations = 0
         self._adopt(self._inner)
@@ -73,6 +74,6 @@ class NewtonThenOnBasis(Solver):
         start = Start(
             data.pack((w * units) @ (directions * values).T, b + w @ self._means), self.duals
         )
-        self._inner = Newton(
+        self._inner = self._build(
             dataclasses.replace(problem, data=data, penalty=penalty), start, self.tol, self.seed
         )

@@ -1,5 +1,6 @@
 """Running, weighted moments of the features and targets of a stream."""
 
+import dataclasses
 from dataclasses import dataclass
 
 import numpy as np
@@ -51,6 +52,21 @@ class Statistics:
         self.target_sum += mass * problem.target_mean
         if (values := problem.loss.magnitudes(problem.seen)) is not None:
             self.deviation_sum += mass * problem.mean(np.abs(values - self.target_sum / self.mass))
+
+    def restricted(self, columns: Array) -> "Statistics":
+        assert self.sums is not None
+        assert self.shift is not None
+        return dataclasses.replace(self, shift=self.shift[columns], sums=self.sums.take(columns, 1))
+
+    def absorb(self, part: "Statistics", columns: Array) -> None:
+        """The inverse of `restricted`."""
+        assert self.sums is not None
+        self.sums[:, columns] = part.sums
+        vars(self).update(vars(part), shift=self.shift, sums=self.sums)
+
+    def seen_columns(self) -> Array:
+        assert self.sums is not None
+        return np.flatnonzero(self.sums[0] > 0)
 
     @property
     def mean_weight(self) -> float:

@@ -122,6 +122,7 @@ class Stream:
         earlier_weight = statistics.mean_weight
         statistics.add(problem)
         problem.target_size = statistics.target_size
+        vars(problem).pop("loss_scale", None)
         trainer = self._trainer_for(problem, settings, last, assigned)
         if statistics.mean_weight != earlier_weight:
             trainer.scale_gradients(problem, earlier_weight / statistics.mean_weight, None)
@@ -176,6 +177,9 @@ class Stream:
             trainer = self.trainer = Trainer(
                 settings, problem, problem.first_model() if last is None else last
             )
+            if self.mass_before and settings.lr is None:  # That of one row, among a batch.
+                slope = problem.typical_curvature * problem.score_scale
+                trainer.expect_gradients(slope / min(settings.batch_size, problem.weighted_rows))
         elif (
             assigned
             or settings.average != trainer.settings.average
@@ -188,6 +192,11 @@ class Stream:
         trainer.settings, self.constraints = settings, constraints
         return trainer
 
+    def has_doubled(self, problem: Problem) -> bool:
+        """With this chunk, since the rate was last chosen."""
+        assert self.trainer is not None
+        return self.trainer.rows_seen + problem.weighted_rows >= 2 * self.tuned_at or not self.top
+
     def _adapt(
         self, problem: Problem, trainer: Trainer, statistics: Statistics, weight: float
     ) -> None:
@@ -196,8 +205,7 @@ class Stream:
             self.measured = np.zeros(problem.data.columns, bool)
         rows, enough = trainer.rows_seen + problem.weighted_rows, statistics.rows >= ROWS_TO_CENTRE
         grown = self._follow_growth(problem, trainer, statistics, self.measured)
-        doubled = rows >= 2 * self.tuned_at or not self.top
-        if (doubled or grown) and (enough or statistics.rows >= rows):
+        if (self.has_doubled(problem) or grown) and (enough or statistics.rows >= rows):
             columns = statistics.moments()
             if enough and problem.fit_intercept:
                 trainer.centre_on(problem, *columns.centre())

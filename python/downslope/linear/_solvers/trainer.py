@@ -24,6 +24,7 @@ ROWS_TO_CENTRE = 8  # With fewer, a feature can look constant by chance.
 _SAMPLED_ROWS, _POWER_STEPS = 2000, 6
 _RECENT_WEIGHT = 4.0  # `average=True` weights step t by about t³.
 _LEAST_SQUARE = 1e-200  # Keeps the square of a feature's unit finite.
+_UNUSED_IF_RESTRICTED = 1, 2  # Of the arrays: it has no average, and the gradient is zero.
 _SLICE = 2**24  # Entries between two chances for Ctrl-C.
 
 
@@ -41,10 +42,13 @@ class Trainer:
     Arrays are (outputs, columns + 1) models, whose intercepts belong to the centred features.
     """
 
+    # What a trainer has done to all its columns alike, which the others of a stream must follow.
+    penalty_time, gradient_scale = 0.0, 1.0
+
     def __init__(self, settings: MinibatchSettings, problem: Problem, start: Array) -> None:
-        self.settings, self._order = settings, problem.data.order
+        self.settings, self.order = settings, problem.data.order
         self.rate, self.rows_seen, self._samples = 1.0, 0, 0
-        self.means, self._centred = np.zeros(problem.data.columns), np.zeros(0, np.int64)
+        self.means, self.centred = np.zeros(problem.data.columns), np.zeros(0, np.int64)
         self.units = np.ones(problem.data.columns)
         self.restart(problem, start)
 
@@ -52,15 +56,15 @@ class Trainer:
         iterate, average, _, metric, *state = self._arrays
         arrays = {"iterate": iterate, "average": average, "metric": metric, "state": state}
         counts = {"clock": self._clock[:2], "rows_seen": self.rows_seen, "samples": self._samples}
-        columns = {"means": self.means, "centred": self._centred, "units": self.units}
-        layout = {"plan": dict(vars(self.settings)), "order": self._order, "rate": self.rate}
+        columns = {"means": self.means, "centred": self.centred, "units": self.units}
+        layout = {"plan": dict(vars(self.settings)), "order": self.order, "rate": self.rate}
         return arrays | counts | columns | layout
 
     @classmethod
     def from_data(cls, data: dict[str, Any]) -> "Trainer":
         """The arrays are copied, since joblib may hand them over as read-only maps."""
         self = cls.__new__(cls)
-        self.settings, self._order, self.rate = (
+        self.settings, self.order, self.rate = (
             MinibatchSettings(**data["plan"]),
             data["order"],
             data["rate"],
@@ -68,7 +72,7 @@ class Trainer:
         self.rows_seen, self._samples = data["rows_seen"], data["samples"]
         self._clock = new_clock()
         self._clock[:2] = data["clock"]
-        self.means, self._centred, self.units = (
+        self.means, self.centred, self.units = (
             np.array(data[k]) for k in ("means", "centred", "units")
         )
         iterate, average, metric = data["iterate"], data["average"], data["metric"]
@@ -76,6 +80,63 @@ class Trainer:
             *map(np.array, (iterate, average, np.zeros(len(iterate)), metric, *data["state"]))
         ]
         return self
+
+    @property
+    def coefficients(self) -> Array:
+        """A view of the iterate's."""
+        return self._by_column(self._arrays[0])[:-1].T
+
+    @property
+    def metric(self) -> Array:
+        """A view: how strongly each coefficient feels the penalty."""
+        return self._by_column(self._arrays[3])[:-1].T
+
+    def _by_column(self, model: Array) -> Array:
+        """For sparse data. The intercepts are the last row."""
+        return model.reshape(len(self.units) + 1, -1)
+
+    def _degrees(self) -> list[float]:
+        """Of each array in the gradients."""
+        return [0] * 4 + [state.degree for state in PRESETS[self.settings.rule].kernel.states]
+
+    def restricted(self, columns: Array, gradient_scale: float) -> "Trainer":
+        """A copy for these sparse columns, which are in order and hold the centred ones."""
+        part, rows = object.__new__(Trainer), np.append(columns, len(self.units))
+        vars(part).update(
+            vars(self), penalty_time=0.0, gradient_scale=1.0, _clock=self._clock.copy()
+        )
+        part.means, part.units = self.means[columns], self.units[columns]
+        part.centred = np.searchsorted(columns, self.centred)
+        part._arrays = [np.zeros(len(rows) * len(self.metric)) for _ in self._arrays]
+        for k, degree in enumerate(self._degrees()):
+            if k not in _UNUSED_IF_RESTRICTED:
+                part._arrays[k] += (
+                    self._by_column(self._arrays[k]).take(rows, 0).ravel() * gradient_scale**degree
+                )
+        return part
+
+    def absorb(self, part: "Trainer", columns: Array, gradient_scale: float) -> None:
+        """The inverse of `restricted`."""
+        rows = np.append(columns, len(self.units))
+        for k, degree in enumerate(self._degrees()):
+            if k not in _UNUSED_IF_RESTRICTED:
+                own = part._by_column(part._arrays[k]) / gradient_scale**degree
+                self._by_column(self._arrays[k])[rows] = own
+        self.means[columns], self.units[columns], self.centred = (
+            part.means,
+            part.units,
+            columns[part.centred],
+        )
+        self.rate, self.rows_seen, self._clock = part.rate, part.rows_seen, part._clock
+
+    def expect_gradients(self, size: float) -> None:
+        """Give an adaptive rule a past gradient of this size.
+
+        Without one, a chunk that the model fits well would get a full step, and a penalty as many
+        times too strong as its gradient is small.
+        """
+        for degree, array in zip(self._degrees(), self._arrays, strict=True):
+            array += size**2 if degree == 2 else 0
 
     def restart(self, problem: Problem, start: Array) -> None:
         self._clock = new_clock()
@@ -111,11 +172,11 @@ class Trainer:
 
     def take_order(self, problem: Problem) -> None:
         """A stream may change between dense and sparse."""
-        if self._order != problem.data.order:
+        if self.order != problem.data.order:
             for model in self._arrays:
-                old = model[: -problem.outputs].reshape((problem.outputs, -1), order=self._order)
+                old = model[: -problem.outputs].reshape((problem.outputs, -1), order=self.order)
                 model[: -problem.outputs] = old.flatten(problem.data.order)
-            self._order = problem.data.order
+            self.order = problem.data.order
 
     def model(self, problem: Problem, averaged: bool = True) -> Array:
         self.take_order(problem)
@@ -136,7 +197,7 @@ class Trainer:
 
     def centre_on(self, problem: Problem, means: Array, centred: Array) -> None:
         self._shift(problem, means - self.means)
-        self.means, self._centred = means, centred
+        self.means, self.centred = means, centred
 
     def set_units(self, problem: Problem, columns: Array, units: Array) -> None:
         self.units[columns] = units
@@ -147,6 +208,8 @@ class Trainer:
         self, problem: Problem, factor: Array | float, columns: Array | None
     ) -> None:
         """Give the rule the state of gradients `factor` times as large, in some columns or all."""
+        if columns is None:
+            self.gradient_scale *= float(factor)
         for state, array in zip(
             PRESETS[self.settings.rule].kernel.states, self._arrays[4:], strict=True
         ):
@@ -191,7 +254,7 @@ class Trainer:
         rows = rows[:: 1 + len(rows) // _SAMPLED_ROWS].copy()
         data, used = problem.data, np.arange(problem.data.columns)
         if len(rows) * data.stored < data.rows * data.columns:  # They miss most of the columns.
-            (data, used), rows = data.take_rows(rows, self._centred), np.arange(len(rows))
+            (data, used), rows = data.compressed(rows, self.centred), np.arange(len(rows))
         units, means, weights = (
             self.units[used],
             self.means[used],
@@ -236,7 +299,7 @@ class Trainer:
                 rates = np.array([number(f"lr({t})", lr(t), at_least=0) for t in steps])
             else:
                 rates = np.full(len(steps), self.rate * factor if lr is None else lr)
-            problem.term.descend(
+            self.penalty_time += weight * problem.term_by_row.descend(
                 part,
                 size,
                 weight * len(rows),
@@ -252,7 +315,7 @@ class Trainer:
                 self._arrays,
                 self.units,
                 self.means,
-                self._centred,
+                self.centred,
                 project,
             )
         self.rows_seen += len(rows)

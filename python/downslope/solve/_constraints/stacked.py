@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 
 from downslope._engine.checks import Array
+from downslope._engine.lazy import lazy
 from downslope.solve._constraints.block import Block
 from downslope.solve._constraints.stated import _Constraint
 from downslope.solve._problem.arrays import dense
 from downslope.solve._problem.objective import NOISE_DEVIATIONS, Objective
-from downslope.solve._problem.point import Point, lazy
+from downslope.solve._problem.point import Point
 from downslope.solve._problem.scales import estimate_scales, weighted_maxima
 
 # A constraint cannot be met more exactly than this many units of rounding of its terms.

@@ -2,13 +2,13 @@
 
 import math
 import weakref
-from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 
 from downslope import _core
 from downslope._engine.checks import Array
+from downslope._engine.lazy import lazy
 from downslope.solve._problem.arrays import Product
 from downslope.solve._problem.differences import EPS64, Differences, Steps
 from downslope.solve._problem.domain import Domain
@@ -20,21 +20,6 @@ _T = TypeVar("_T")
 ROUNDING_UNITS = 64
 # Near zero, a step for a Hessian product is measured against this share of the variables' scales.
 _LEAST_EXTENT = 1e-2
-
-
-class lazy(Generic[_T]):
-    """An attribute that is computed when first read.
-
-    `functools.cached_property` would hold one lock for all threads while it runs the caller's
-    function, in Python 3.11.
-    """
-
-    def __init__(self, compute: Callable[[Any], _T]) -> None:
-        self._compute, self._name, self.__doc__ = compute, compute.__name__, compute.__doc__
-
-    def __get__(self, owner: object, kind: type | None = None) -> _T:
-        value = owner.__dict__[self._name] = self._compute(owner)
-        return value
 
 
 class _measured(Generic[_T]):

@@ -6,11 +6,12 @@ import numpy as np
 
 from downslope import _core
 from downslope._engine.checks import Array, real_array
+from downslope._engine.lazy import lazy
 from downslope.solve._problem.arrays import Function, dense
 from downslope.solve._problem.differences import Steps
 from downslope.solve._problem.domain import Domain
 from downslope.solve._problem.objective import NOISE_DEVIATIONS, Objective, complex_values
-from downslope.solve._problem.point import ROUNDING_UNITS, Point, lazy
+from downslope.solve._problem.point import ROUNDING_UNITS, Point
 
 
 class ResidualPoint(Point):

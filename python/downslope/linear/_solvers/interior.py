@@ -1,0 +1,59 @@
+"""The interior-point solver for piecewise linear losses. cpp/linear/interior.cpp has the steps."""
+
+import math
+
+import numpy as np
+
+from downslope import _core
+from downslope.linear._problem.duality import has_certificate, lower_bound
+from downslope.linear._problem.problem import Problem
+from downslope.linear._solvers.base import ROUNDING, Solver, Start
+
+# The last steps gain several digits each, and settle which coefficients are zero. So the method's
+# own gap is taken this far below the tolerance, but not into its rounding errors.
+_BEYOND_TOLERANCE, _LEAST_AIM = 1e-3, 1e-13
+_MARGIN = 100  # For the estimate of what the imbalance of the dual variables costs.
+_STALLED, _PATIENCE = (
+    0.95,
+    8,
+)  # It gives up after so many steps that each leave that much of the gap.
+
+
+class Interior(Solver):
+    """For one output and no set. Its iterations hardly depend on the scales or the penalty."""
+
+    def __init__(self, problem: Problem, start: Start, tol: float, seed: int) -> None:
+        super().__init__(problem, start, tol, seed)
+        self.model, penalty = self.model.copy(), problem.penalty
+        self._method = _core.InteriorPoint(
+            problem.term,
+            problem.features,
+            penalty.by_feature(penalty.l1),
+            self.model,
+            problem.score_scale,
+        )
+        self._aim, self._own_gap, self._stalls = (
+            max(_BEYOND_TOLERANCE * tol, _LEAST_AIM),
+            math.inf,
+            0,
+        )
+
+    def advance(self) -> None:
+        before = self._own_gap
+        self.objective, self._own_gap = self._method.advance()
+        self._stalls = 0 if self._own_gap < _STALLED * before else self._stalls + 1
+        has_arrived = self._own_gap <= self._aim * self.problem.error_unit(self.objective)
+        if has_arrived or self._stalls >= _PATIENCE:
+            self._finish()
+
+    def _finish(self) -> None:
+        problem, self.done, self.duals = self.problem, True, np.empty(self.problem.data.rows)
+        imbalance, tracked = self._method.finish(self.duals), self.objective
+        self.objective = problem.objective(self.model)
+        noise = ROUNDING * self.objective
+        excess = self._own_gap + max(self.objective - tracked - noise, 0)
+        excess += _MARGIN * imbalance * problem.error_unit(self.objective)
+        if has_certificate(problem):
+            self.gap = max(self.objective - lower_bound(problem, self.duals), 0.0)
+            excess = min(excess, self.gap) if self.gap <= noise else self.gap
+        self.error = problem.error(excess if excess >= 0 else math.inf, self.objective)
