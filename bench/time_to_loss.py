@@ -51,7 +51,10 @@ def search(name):
     LOGS.mkdir(parents=True, exist_ok=True)
     task, log = TASKS[name], LOGS / f"{name}.jsonl"
     task.data()
-    return ds.compare(task, candidates(name), task.steps, seeds=task.seeds, log=log, progress=False)
+    # On the two large models, a run of SOAP takes minutes.
+    rates = {"SOAP": FIRST_RATES[name][2:]} if task.seeds == 1 else None
+    keywords = {"seeds": task.seeds, "rates": rates, "log": log, "progress": False}
+    return ds.compare(task, candidates(name), task.steps, **keywords)
 
 
 def timed(name, found):

@@ -139,7 +139,8 @@ class OnColumns {
     for (int workers = workers_of(entries);
          workers > 1 && crowding_ < kUselessCrowding * workers;) {
       for (size_t at = 0; at < list.n; ++at) undo_[at] = w[list[at]];
-      if (const double gain = sweep_together(list, entries, workers, step); gain >= 0) return gain;
+      if (const double gain = sweep_together(list, entries, workers, step); !(gain < 0))
+        return gain;
       for (size_t at = 0; at < list.n; ++at) w[list[at]] = undo_[at];
     }
     return sweep_alone(list, residual_, residual_sum_, 1, step);

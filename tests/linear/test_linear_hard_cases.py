@@ -9,9 +9,10 @@ from numpy.testing import assert_allclose
 from scipy import sparse
 from sklearn import linear_model
 from sklearn.datasets import load_diabetes, load_iris
-from sklearn.metrics import get_scorer
+from sklearn.metrics import get_scorer, make_scorer
 from sklearn.model_selection import KFold
 
+import downslope as ds
 from downslope import linear
 from linear_sweep import Case
 from support import run_python
@@ -214,3 +215,45 @@ def test_a_mask_is_refused(name, rng):
     given[name][3] = np.ma.masked
     with pytest.raises(ValueError, match=f"{name} has masked entries"):
         linear.Ridge().fit(**given)
+
+
+@pytest.mark.parametrize("noise", [1e-3, 1e-8, 1e-13])
+@pytest.mark.parametrize("share", [0.3, 0.06])
+def test_a_quantile_of_targets_that_are_mostly_near_zero(noise, share, rng):
+    X = rng.standard_normal((300, 5))
+    X[:, 0] = rng.random(300) < share
+    y = X[:, 0] * (5 + X[:, 1] + rng.standard_normal(300)) + noise * rng.standard_normal(300)
+    case = Case("quantile", X, y)
+    assert case.objective(case.fit()) <= case.optimum() * (1 + 1e-4)
+
+
+def test_a_median_on_nearly_equal_features(rng):
+    x, z, noise = rng.standard_normal((3, 200))
+    y = x + z + noise / 10
+    case = Case("absolute_error", np.column_stack([x, x + 3e-11 * z]), y)
+    optimum = Case("absolute_error", np.column_stack([x, z]), y).optimum()
+    assert case.objective(case.fit()) <= optimum * (1 + 1e-3)  # The scores lose five digits.
+
+
+@FORMS
+@pytest.mark.parametrize("model", [linear.LinearRegression(), linear.Ridge(alpha=0)])
+@pytest.mark.parametrize(("size", "difference"), [(1e9, 1e-7), (1e17, 0)])
+def test_large_dependent_features_beside_a_small_one(form, model, size, difference, rng):
+    x, z, noise = rng.standard_normal((3, 300))
+    X = form(np.column_stack([size * x, 3 * size * (x + difference * noise), z]))
+    assert model.fit(X, x + z).score(X, x + z) > 1 - 1e-6
+
+
+@needs_new_scoring
+def test_metadata_reach_the_scorer_on_every_thread(rng):
+    def metric(y, predicted, cost):
+        return -np.mean(cost * (y != predicted))
+
+    X, cost, found = rng.standard_normal((10_000, 30)), rng.random(10_000), []
+    with sklearn.config_context(enable_metadata_routing=True):
+        scorer = make_scorer(metric).set_score_request(cost=True)
+        for threads in (1, 3):
+            ds.set_num_threads(threads)
+            model = linear.LogisticRegressionCV(Cs=2, scoring=scorer)
+            found.append(model.fit(X, X[:, 0] > cost, cost=cost).scores_[True])
+    assert_allclose(*found, atol=1e-3)

@@ -103,6 +103,8 @@ def _in_the_common_form(comm: Any, draft: Any, inputs: Any) -> Any:
 
 
 def _take_the_first_model(comm: Any, draft: Any) -> None:
+    if hasattr(draft, "coef_"):  # A wide stream writes it now.
+        vars(draft).pop("_wide", None)
     own = {name: vars(draft).pop(name) for name in _WARM_START if name in vars(draft)}
     first = comm.bcast(own)
     vars(draft).update(first)

@@ -261,7 +261,7 @@ class LinearModel(Drafted, BaseEstimator):  # type: ignore[misc]
         draft.history_, draft.n_iter_ = monitor.history, monitor.history._rows
         draft.gap_, draft.solver_ = gap, run.name
         draft._duals = run.duals if self.warm_start else None
-        vars(draft).pop("_wide", None)
+        draft.__dict__.pop("_wide", None)
         draft._stream = Stream.after_fit(run.problem, draft._checksum())
         self._adopt(draft)
 
@@ -285,7 +285,7 @@ class LinearModel(Drafted, BaseEstimator):  # type: ignore[misc]
             objective = None if assigned else draft._learn_few_columns(problem, settings, seed)
             if objective is None:
                 last = reading.last_model(self, problem)
-                if (wide := vars(draft).pop("_wide", None)) is not None:
+                if (wide := draft.__dict__.pop("_wide", None)) is not None:
                     stream = wide.settled()
                 model, objective = stream.learn(problem, settings, last, assigned, seed)
                 draft._store(*problem.data.unpack(model))

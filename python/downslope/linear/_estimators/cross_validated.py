@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any, Self
 
 import numpy as np
-from sklearn import get_config, linear_model
+from sklearn import config_context, get_config, linear_model
 from sklearn.base import is_classifier
 from sklearn.model_selection import check_cv
 from sklearn.utils.metadata_routing import process_routing
@@ -195,6 +195,7 @@ class LogisticRegressionCV(_CrossValidated, Logistic, linear_model.LogisticRegre
         ratios = np.zeros(1) if given_ratios is None else given_ratios
         ratios = np.broadcast_to(L1_RATIOS.get(getattr(self, "penalty", ""), ratios), ratios.shape)
         scorer = fold_scorer(self.scoring, self.classes_)
+        config = get_config()  # Each thread has its own.
         labels = reading.read_labels(inputs.y, self.classes_)
 
         def judge(fold: Fold, fits: Iterator[Fit]) -> list[tuple[Array, float, int]]:
@@ -210,7 +211,8 @@ class LogisticRegressionCV(_CrossValidated, Logistic, linear_model.LogisticRegre
                         data, fit.model, fold.test, labels, options.get("sample_weight")
                     )
                 else:
-                    score = scorer(model, X, inputs.y[fold.test], **options)
+                    with config_context(**config):
+                        score = scorer(model, X, inputs.y[fold.test], **options)
                 found.append(
                     (np.column_stack([model.coef_, model.intercept_]), score, fit.iterations)
                 )

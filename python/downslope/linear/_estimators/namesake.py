@@ -115,7 +115,7 @@ class Namesake(Drafted):
 
     def _problem(self, inputs: Inputs, loss: Loss) -> Problem:
         if isinstance(self, ClassifierMixin):
-            inputs, outputs = reading.encode_classes(inputs, self.classes_, self.class_weight)  # type: ignore[attr-defined]
+            inputs, outputs = reading.encode_classes(inputs, self.classes_, self.class_weight)
         else:
             y, outputs = reading.read_targets(inputs.y, loss)
             inputs = inputs._replace(y=y)

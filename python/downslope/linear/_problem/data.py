@@ -78,7 +78,7 @@ class Data:
     def __init__(self, X: Any) -> None:
         if X.dtype not in FLOATS:  # scikit-learn leaves the dtype of a sparse data frame alone.
             X = X.astype(np.float64)
-        self.rows, self.columns = map(int, X.shape)
+        self.rows, self.columns = int(X.shape[0]), int(X.shape[1])
         self.is_sparse = not isinstance(X, np.ndarray)
         # How a model keeps its (outputs, columns) coefficients.
         self.order: Order = "F" if self.is_sparse else "C"
@@ -172,7 +172,7 @@ class Data:
         """Zeros if there is none."""
         if not self.rows:
             return np.zeros(self.columns)
-        return self.dense_rows(slice(1))[0].copy()
+        return self.dense_rows(slice(1)).flatten()
 
     def pack(self, coefficients: Array, intercepts: Array) -> Array:
         """The model as one vector."""

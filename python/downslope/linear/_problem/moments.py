@@ -9,8 +9,9 @@ from downslope._engine.checks import Array
 
 TINY = 1e-300  # Stands in for a divisor of zero, where the dividend is zero too.
 _SUMMATION_ERROR = 1e-11  # Of weights that add up to 1, over a billion rows.
-# A target is far at this many times the median distance from the median, leaving out the ties.
-_FAR, _SAMPLED_TARGETS = 100, 1000
+# A target is far at this many times the distance from the median within which that share of the
+# targets lie, leaving out those that equal it.
+_FAR, _MOST_TARGETS, _SAMPLED_TARGETS = 100, 0.9, 1000
 
 
 class Moments(NamedTuple):
@@ -59,7 +60,7 @@ def winsorized(values: Array, weights: Array, total: Callable[[Any], Any]) -> Ar
     if len(sample):
         distances = np.sort(np.abs(sample - (median := sample[len(sample) // 2])))
         if len(distances := distances[distances > 0]):
-            figures[:] = median, distances[len(distances) // 2], 1
+            figures[:] = median, distances[int(_MOST_TARGETS * (len(distances) - 1))], 1
     median, distance, ranks = total(figures).tolist()
     if not ranks:
         return values

@@ -48,7 +48,7 @@ class Solver:
     @property
     def may_be_singular(self) -> bool:
         """Whether the features may have a direction that is lost in rounding once it is squared."""
-        return self.done and self.error > self.tol
+        return True
 
     def _adopt(self, other: "Solver") -> None:
         """Report another solver's state as this one's."""

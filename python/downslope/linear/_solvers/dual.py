@@ -42,7 +42,7 @@ def condition_number(problem: Problem) -> float:
     """Of the dual, for each row: about the epochs that it takes to cut the gap by a factor of e."""
     if (l2 := problem.penalty.weakest_l2) == 0:
         return math.inf
-    if problem.fit_intercept or problem.data.lies_by_column:
+    if problem.fit_intercept or problem.data.lies_by_column or problem.is_distributed:
         _, mean, variance = problem.moments
         squares = float(variance.sum()) + _core.distance(mean, problem.centre[0]) ** 2
     else:

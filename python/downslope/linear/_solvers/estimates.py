@@ -66,7 +66,7 @@ def _digits(tol: float) -> float:
 def newton(problem: Problem, tol: float) -> float:
     loss, plan = problem.loss, Plan(problem)
     is_exact = plan.first == problem.weighted_rows
-    each = _NEWTON_PASSES[bool(plan.first) + is_exact]
+    each: float = _NEWTON_PASSES[bool(plan.first) + is_exact]
     if not plan.first and loss.is_smooth and problem.penalty.is_smooth:
         each = min(each, _FEWEST_PASSES * (1 + 2 * math.sqrt(condition_number(problem))))
     blocks = _NEWTON_ITERATIONS if is_exact and not loss.is_quadratic else 2
@@ -104,7 +104,7 @@ def dual(problem: Problem, tol: float, rival: float) -> float:
     loss = problem.loss
     if problem.penalty.project is not None or loss.couples_outputs or not loss.has_dual_step:
         return math.inf
-    least = _digits(tol) * dual_epoch(problem)
+    least: float = _digits(tol) * dual_epoch(problem)
     least += costs.copy(problem, problem.stored) * problem.data.lies_by_column
     if least >= rival:
         return least

@@ -17,6 +17,8 @@ _STALLED, _PATIENCE = (
     0.95,
     8,
 )  # It gives up after so many steps that each leave that much of the gap.
+_WIDEST_START = 1e8  # Times the typical residual, of which half the digits then remain.
+_SINGULAR = 1e-11  # An eigenvalue, with a diagonal of ones, that may owe much to rounding.
 
 
 class Interior(Solver):
@@ -24,14 +26,14 @@ class Interior(Solver):
 
     def __init__(self, problem: Problem, start: Start, tol: float, seed: int) -> None:
         super().__init__(problem, start, tol, seed)
-        self.model, penalty = self.model.copy(), problem.penalty
-        self._method = _core.InteriorPoint(
-            problem.term,
-            problem.features,
-            penalty.by_feature(penalty.l1),
-            self.model,
-            problem.score_scale,
-        )
+        self._first, self.model = self.model, self.model.copy()
+        # It diverges from a start that is much too near the kinks, so far targets count in full.
+        scale, values = problem.score_scale, problem.loss.magnitudes(problem.seen)
+        if values is not None:
+            full = problem.mean(np.abs(values - problem.target_mean))
+            scale = min(max(scale, full), _WIDEST_START * scale)
+        l1 = problem.penalty.by_feature(problem.penalty.l1)
+        self._method = _core.InteriorPoint(problem.term, problem.features, l1, self.model, scale)
         self._aim, self._own_gap, self._stalls = (
             max(_BEYOND_TOLERANCE * tol, _LEAST_AIM),
             math.inf,
@@ -46,11 +48,30 @@ class Interior(Solver):
         if has_arrived or self._stalls >= _PATIENCE:
             self._finish()
 
+    @property
+    def may_be_singular(self) -> bool:
+        problem, none = self.problem, np.empty((self.problem.data.rows, 0))
+        products = _core.cross_products(
+            problem.data.in_place, None, problem.weights, *problem.centre, none
+        )
+        varies = np.append(problem.spread > 0, problem.fit_intercept)
+        products = np.ascontiguousarray(products[varies][:, varies])
+        return (
+            self.error > self.tol
+            or _core.solve_positive(products, np.empty((0, len(products)))) < _SINGULAR
+        )
+
     def _finish(self) -> None:
         problem, self.done, self.duals = self.problem, True, np.empty(self.problem.data.rows)
         imbalance, tracked = self._method.finish(self.duals), self.objective
         self.objective = problem.objective(self.model)
         noise = ROUNDING * self.objective
+        if (
+            not self.objective
+            <= (first := problem.objective(self._first)) + problem.loss_scale + noise
+        ):
+            self.model, self.objective, self.duals = self._first, first, None
+            return
         excess = self._own_gap + max(self.objective - tracked - noise, 0)
         excess += _MARGIN * imbalance * problem.error_unit(self.objective)
         if has_certificate(problem):

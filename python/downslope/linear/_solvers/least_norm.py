@@ -14,6 +14,7 @@ from downslope.linear._solvers import costs
 # A Gram matrix gives a solution ten digits while its least eigenvalue is this share of the largest.
 # Below the second share, an eigenvalue may be rounding error.
 _ACCURATE_SPECTRUM, _ROUNDED_SPECTRUM = 1e-6, 1e-14
+_HARMLESS = 1e-10  # A change in the predictions, in squares, as a share of the targets'.
 _REFINEMENTS = 2  # Each is a pass, and gains at least two digits above the default cutoff.
 _EXPECTED_PRODUCTS = 50  # Of conjugate gradients without a preconditioner.
 # Those are run for this many times the features, which would do once in exact arithmetic.
@@ -64,7 +65,9 @@ def _by_gram(problem: Problem, cutoff: float) -> LeastNorm | None:
         problem.term.loss(data.pack(w, gram.intercepts(w)), sums)
         slopes, level = data.unpack(sums)
         w -= (slopes - np.outer(level, gram.means[: data.columns])) @ basis * inverse @ basis.T
-    w = _shortest(w, vectors[:, ~kept] / units[:, None])
+    if not kept.all():
+        null_space = np.linalg.qr(vectors[:, ~kept] / units[:, None])[0]
+        w = _shorter_if_as_good(problem, w, w - w @ null_space @ null_space.T)
     singular_values = None
     if squares is not None:
         root = (vectors * np.sqrt(np.where(kept, values, 0))).T * units
@@ -72,11 +75,12 @@ def _by_gram(problem: Problem, cutoff: float) -> LeastNorm | None:
     return LeastNorm(data.pack(w, gram.intercepts(w)), singular_values, int(kept.sum()))
 
 
-def _shortest(w: Array, null_space: Array) -> Array:
-    if not null_space.size:
-        return w
-    basis = np.linalg.qr(null_space)[0]
-    return np.asarray(w - w @ basis @ basis.T)
+def _shorter_if_as_good(problem: Problem, w: Array, shorter: Array) -> Array:
+    """A direction that is nearly null in standard units may be far from it in the features' own."""
+    change = problem.data.scores(shorter - w, np.zeros(problem.outputs))
+    change -= problem.mean(change) * problem.fit_intercept
+    is_harmless = problem.mean(change**2) <= _HARMLESS * problem.mean(centred_targets(problem) ** 2)
+    return np.where(is_harmless[:, None], shorter, w)
 
 
 def _by_singular_values(problem: Problem, cutoff: float) -> LeastNorm:
@@ -90,7 +94,7 @@ def _by_singular_values(problem: Problem, cutoff: float) -> LeastNorm:
         if (kept := values > cutoff * values[0]).sum() > rank:
             w = targets.T @ left[:, kept] / values[kept] @ right[kept] / problem.units
             span = np.linalg.qr((right[kept] * problem.units).T)[0]
-            w, rank = w if kept.sum() == data.columns else w @ span @ span.T, kept.sum()
+            w, rank = _shorter_if_as_good(problem, w, w @ span @ span.T), kept.sum()
     model = data.pack(w, problem.target_mean - np.einsum("kj,j->k", w, means))
     return LeastNorm(model, singular_values, int(rank))
 

@@ -42,6 +42,8 @@ class Trainer:
     Arrays are (outputs, columns + 1) models, whose intercepts belong to the centred features.
     """
 
+    _arrays: list[Array]
+    _clock: Array
     # What a trainer has done to all its columns alike, which the others of a stream must follow.
     penalty_time, gradient_scale = 0.0, 1.0
 
@@ -95,7 +97,7 @@ class Trainer:
         """For sparse data. The intercepts are the last row."""
         return model.reshape(len(self.units) + 1, -1)
 
-    def _degrees(self) -> list[float]:
+    def _degrees(self) -> list[int]:
         """Of each array in the gradients."""
         return [0] * 4 + [state.degree for state in PRESETS[self.settings.rule].kernel.states]
 
