@@ -1,5 +1,6 @@
 """Inputs on which a fit could be wrong without a word, fail, or differ from its namesake."""
 
+import itertools
 import warnings
 
 import numpy as np
@@ -217,8 +218,15 @@ def test_a_mask_is_refused(name, rng):
         linear.Ridge().fit(**given)
 
 
-@pytest.mark.parametrize("noise", [1e-3, 1e-8, 1e-13])
-@pytest.mark.parametrize("share", [0.3, 0.06])
+@pytest.mark.parametrize(
+    ("noise", "share"),
+    [
+        *itertools.product([1e-3, 1e-8], [0.3, 0.06]),
+        (1e-13, 0.3),
+        # The others count as far targets here, and rounding keeps the fit from the tolerance.
+        pytest.param(1e-13, 0.06, marks=pytest.mark.filterwarnings("ignore:solver='newton' did")),
+    ],
+)
 def test_a_quantile_of_targets_that_are_mostly_near_zero(noise, share, rng):
     X = rng.standard_normal((300, 5))
     X[:, 0] = rng.random(300) < share
