@@ -2,6 +2,9 @@
 
 The time is that of the whole call. The excess is the objective's distance from the optimum, as a
 share of it, and the memory is the peak of the process beyond what it held before the call.
+
+scikit-learn gets BLAS on one thread, and on large dense data the faster of that and the default.
+NumPy and SciPy each bring a BLAS, and on two cores their threads can slow it down eighty times.
 """
 
 import functools
@@ -14,6 +17,7 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse, special
+from threadpoolctl import threadpool_limits
 
 import downslope as ds
 from bench import datasets
@@ -30,6 +34,7 @@ GLMS = {"PoissonRegressor": 1, "GammaRegressor": 2, "TweedieRegressor": 0}
 REGRESSORS = ["LinearRegression", "Ridge", "Lasso", "ElasticNet", "LassoCV", "ElasticNetCV", *GLMS]
 MODELS = CLASSIFIERS | {name: (name, {}) for name in [*REGRESSORS, "QuantileRegressor"]}
 ROUNDS_SECONDS, MOST_ROUNDS = 0.5, 25  # A fit is repeated for about so long.
+LARGE_FOR_BLAS = 10**6  # Entries.
 NEAR = 1e-6  # An excess that counts as none.
 
 
@@ -37,7 +42,7 @@ class Dataset(NamedTuple):
     X: object
     labels: np.ndarray | None
     targets: np.ndarray | None  # They are positive, for the gamma loss.
-    without: tuple = ()  # The models whose namesake takes minutes.
+    without: tuple = ()  # The models whose namesake takes most of a minute, or more.
 
 
 def bundled(name, is_scaled):
@@ -82,7 +87,8 @@ def one_hot_rows(rows, columns, rng, fields=10):
 
 def one_hot(columns):
     rng = np.random.default_rng(0)
-    return with_targets(one_hot_rows(100_000, columns, rng), rng, without=("QuantileRegressor",))
+    slow = "QuantileRegressor", *("LassoCV", "ElasticNetCV") * (columns > 1000)
+    return with_targets(one_hot_rows(100_000, columns, rng), rng, without=slow)
 
 
 def fashion():
@@ -94,7 +100,7 @@ def fashion():
         "LinearSVC, hinge",
         "ElasticNetCV",
     )
-    return Dataset(X, labels, labels + 1.0, slow)
+    return Dataset(X, labels, labels + 1.0, (*slow, "LassoCV"))
 
 
 def wordnet(*, has_all_classes):
@@ -108,7 +114,7 @@ def wordnet(*, has_all_classes):
         "ElasticNetCV",
         "LinearRegression",
     )
-    return Dataset(X, signs, signs + 2.0, slow)
+    return Dataset(X, signs, signs + 2.0, (*slow, "Lasso", "ElasticNet"))
 
 
 BUNDLED = {
@@ -190,6 +196,10 @@ def seconds_of(call):
         return time.perf_counter() - start, result
 
 
+def fit(make, X, y):
+    return make().fit(X, y)
+
+
 def measure(call):
     """The result, the median seconds and the peak memory. A slow call is made only once."""
     time.sleep(0.15)  # For the idle threads of the last contender to stop spinning.
@@ -197,6 +207,14 @@ def measure(call):
     rounds = min(int(ROUNDS_SECONDS / first), MOST_ROUNDS)
     times = [seconds_of(call)[0] for _ in range(rounds)] or [first]
     return result, statistics.median(times), memory
+
+
+def measure_namesake(call, X):
+    with threadpool_limits(1, "blas"):
+        found = [measure(call)]
+    if not sparse.issparse(X) and X.size >= LARGE_FOR_BLAS and "SVC" not in repr(found[0][0]):
+        found.append(measure(call))
+    return min(found, key=lambda own: own[1])
 
 
 def excesses(label, models, X, y):
@@ -234,7 +252,8 @@ def rows(sets):
     for name, load in sets.items():
         data = load()
         for label, y in cases(data):
-            found = [measure(lambda make=make: make().fit(data.X, y)) for make in makers(label)]  # noqa: B023
+            ours, theirs = (partial(fit, make, data.X, y) for make in makers(label))
+            found = measure(ours), measure_namesake(theirs, data.X)
             models, times, memory = zip(*found, strict=True)
             ours, theirs = excesses(label, models, data.X, y)
             ratios.append(times[1] / times[0])
@@ -259,7 +278,8 @@ def grid_search():
     searches = [
         GridSearchCV(make(), {"C": np.logspace(-4, 4, 10)}) for make in makers("LogisticRegression")
     ]
-    times = [measure(partial(search.fit, X, y))[1] for search in searches]
+    ours, theirs = (partial(search.fit, X, y) for search in searches)
+    times = measure(ours)[1], measure_namesake(theirs, X)[1]
     yield "downslope", "scikit-learn", "ratio"
     yield *map(duration, times), f"{times[1] / times[0]:.2f}×"
 

@@ -7,7 +7,7 @@ from scipy import signal, sparse
 
 import downslope as ds
 from downslope import linear
-from downslope.linear._solvers import paths
+from downslope.linear._solvers import dual, paths
 from linear_sweep import Case
 from support import run_python
 
@@ -41,7 +41,8 @@ def fit_on(threads, model, X, y):
     ],
 )
 @pytest.mark.parametrize("kind", ["words", "dense", "dense with a common factor"])
-def test_one_optimum_on_any_threads(solver, loss, l1_ratio, kind, rng):
+def test_one_optimum_on_any_threads(solver, loss, l1_ratio, kind, rng, monkeypatch):
+    monkeypatch.setattr(dual, "_CROWDED_CONDITION", 1e9)
     X = words(rng) if kind == "words" else dense(rng, 2 * (kind != "dense")) / 30
     y = np.sign(X @ rng.standard_normal(X.shape[1]) + rng.logistic(size=X.shape[0]) / 3)
     alpha = 2e-5 if kind == "words" else 5e-4

@@ -13,6 +13,7 @@ import numpy as np
 from downslope import _core
 from downslope._engine.checks import Array
 from downslope.linear._problem.duality import has_certificate, lower_bound
+from downslope.linear._problem.moments import TINY
 from downslope.linear._problem.problem import Problem
 from downslope.linear._solvers.base import Solver, Start
 
@@ -36,6 +37,9 @@ _ROWS_PER_FEATURE = 4  # With up to this many, data may be separable.
 # Between two merges, a thread takes this many entries for each column of its replica, and at least
 # this many in all. That also holds the replicas to a share of the data's memory.
 _ENTRIES_PER_REPLICA_COLUMN, _ENTRIES_OF_WORKER = 2, 2**16
+# Replicas shorten the steps as if the condition number were as many times larger. Above this
+# product, the further epochs cost more than the threads save.
+_CROWDED_CONDITION = 0.2
 
 
 def condition_number(problem: Problem) -> float:
@@ -149,6 +153,8 @@ class Dual(Solver):
             scales = np.ones(problem.data.columns) if self._is_uniform else self._inverse_l2
             self._norms = problem.data.by_row.row_norms(scales, self._means)
         self._crowd: _Crowd | None = None
+        crowded = _CROWDED_CONDITION / max(condition_number(problem), TINY)
+        self._most_workers = int(min(crowded, count))
         typical = problem.mean(self._norms) * (self._inverse_l2[0] if self._is_uniform else 1)
         least = _LEAST_INTERCEPT_WEIGHT / problem.typical_curvature
         self._intercept_inverse_l2 = (
@@ -184,7 +190,7 @@ class Dual(Solver):
         problem, data = self.problem, self.problem.data
         entries = max(_ENTRIES_PER_REPLICA_COLUMN * data.columns, _ENTRIES_OF_WORKER)
         each = math.ceil(entries * data.rows / max(data.stored, 1))  # Rows, between two merges.
-        workers = min(_core.thread_count(), len(self._rows) // each)
+        workers = min(_core.thread_count(), len(self._rows) // each, self._most_workers)
         if workers < 2 or rows < workers * each or problem.outputs > 1:
             return None
         if self._crowd is None or len(self._crowd.replicas) != workers:

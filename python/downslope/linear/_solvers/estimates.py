@@ -17,6 +17,7 @@ _ITERATION = 10 * costs.CALL  # The Python of one outer iteration.
 _NEWTON_ITERATIONS, _NEWTON_PASSES, _FEWEST_PASSES = 6, (15, 6, 3), 2.5
 # A loss with kinks takes this many times as much, and so does a margin on separable data.
 _SMOOTHING_ROUNDS = 20
+_SHARP_ENVELOPES = 4  # And more on a diagonal, which cannot follow the few rows that then count.
 _INTERIOR_ITERATIONS, _INTERIOR_PASSES, _INTERIOR_ROW = 20, 4, 50
 # An epoch reads the rows out of order, and then measures the gap.
 _DUAL_PASSES, _DUAL_ROW = 2, 80
@@ -76,6 +77,8 @@ def newton(problem: Problem, tol: float) -> float:
     cost = passes * plan.one_pass + _NEWTON_ITERATIONS * _ITERATION
     if not problem.penalty.is_smooth:
         cost *= 2 if plan.first else math.inf
+    if not (plan.first or loss.is_smooth):
+        cost *= _SHARP_ENVELOPES
     is_separable = loss.has_margin and may_be_separable(problem) and needs_proximal(problem)
     return cost * _SMOOTHING_ROUNDS if is_separable or not loss.is_smooth else cost
 

@@ -43,6 +43,8 @@ class Plan:
         self._sample = max(2 * columns + _SAMPLED_ROWS, _SHARE_OF_PASS * self.one_pass / each_row)
         self._can_hold = costs.can_hold(problem, problem.outputs * columns**2)
         cheap = _CHEAP_EXACT_SOFTMAX if problem.loss.couples_outputs else _CHEAP_EXACT_BLOCKS
+        if problem.loss.has_margin and problem.is_split:  # Few rows count against each class.
+            cheap = _CHEAP_BLOCKS
         self.first = self.after(0)
         # Only a block can choose the support well.
         if (cost := self.cost(self.first)) > _CHEAP_BLOCKS and not problem.penalty.l1:
