@@ -108,7 +108,7 @@ def dual(problem: Problem, tol: float, rival: float) -> float:
     if problem.penalty.project is not None or loss.couples_outputs or not loss.has_dual_step:
         return math.inf
     least: float = _digits(tol) * dual_epoch(problem)
-    least += costs.copy(problem, problem.stored) * problem.data.lies_by_column
+    least += costs.copy(problem, problem.stored) if problem.data.lies_by_column else 0.0
     if least >= rival:
         return least
     is_wide = problem.data.columns > problem.weighted_rows
