@@ -80,6 +80,7 @@ def newton(problem: Problem, tol: float) -> float:
     if not (plan.first or loss.is_smooth):
         cost *= _SHARP_ENVELOPES
     is_separable = loss.has_margin and may_be_separable(problem) and needs_proximal(problem)
+    is_separable &= not is_exact or plan.cost(plan.first) > 0
     return cost * _SMOOTHING_ROUNDS if is_separable or not loss.is_smooth else cost
 
 

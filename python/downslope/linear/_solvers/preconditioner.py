@@ -19,6 +19,9 @@ from downslope.linear._solvers import costs
 _CHEAP_BLOCKS, _CHEAP_EXACT_BLOCKS, _CHEAP_EXACT_SOFTMAX = 12, 3, 1
 # The first sample has twice the features and this many rows, or what this share of a pass buys.
 _SAMPLED_ROWS, _SHARE_OF_PASS, _SAMPLE_GROWTH = 300, 0.3, 4
+# Blocks that cost no more calls than an iteration's Python count as free. They are then always
+# fresh, so that weights give the same iterates as repeated rows.
+_FREE_BLOCKS = 10
 _STALE = 2  # Blocks are measured again once the passes since have cost this many times as much.
 # A solve that takes fewer products needs nothing better. The second is for a block that could be
 # the Hessian itself.
@@ -66,7 +69,8 @@ class Plan:
         else:
             products = costs.gram(problem)
         each = products + costs.cholesky(problem.data.columns) + costs.SCORE * problem.all_rows
-        return problem.outputs * each / self.one_pass if rows else 0.0
+        total = problem.outputs * each
+        return total / self.one_pass if rows and total > _FREE_BLOCKS * costs.CALL else 0.0
 
 
 class Preconditioner:
