@@ -10,7 +10,7 @@ CPP := $(shell find cpp bench -name '*.cpp' -o -name '*.h')
 PIP := $(BIN)/python -m pip install --quiet --no-compile
 
 .PHONY: run test test-sanitize test-clang test-aarch64 test-windows test-packaging test-offload
-.PHONY: test-oldest-torch test-wheel-command test-sweep lint docs format bench build clean
+.PHONY: test-oldest-torch test-wheel-command test-sweep test-peers lint docs format bench build clean
 .PRECIOUS: $(VENV)/group-%
 
 run: $(VENV)/group-run build
@@ -34,6 +34,9 @@ test-offload: $(VENV)/group-test build
 
 test-oldest-torch: $(VENV)/group-test build
 	.ci/oldest-torch $(ARGS)
+
+test-peers: $(VENV)/group-test build
+	.ci/peers $(ARGS)
 
 test-aarch64 test-packaging test-windows test-wheel-command: test-%: $(VENV)/group-build build/nist
 	.ci/$* $(ARGS)

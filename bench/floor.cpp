@@ -88,3 +88,27 @@ extern "C" void bare_rmsprop(const float* gradient, float* const* streams, std::
     squares[i] = r;
   });
 }
+
+// What a second thread can gain at all: on arithmetic in registers, and on reading memory.
+extern "C" double bare_arithmetic(std::size_t steps, int threads) {
+  constexpr int kValues = 96;  // Enough vectors to keep the multipliers busy.
+  double total = 0;
+#pragma omp parallel num_threads(threads) reduction(+ : total)
+  {
+    double values[kValues];
+    for (int i = 0; i < kValues; ++i) values[i] = i;
+    for (std::size_t step = steps / threads; step > 0; --step) {
+#pragma GCC unroll 96
+      for (double& value : values) value = value * 0.5 + 1;
+    }
+    for (const double value : values) total += value;
+  }
+  return total;
+}
+
+extern "C" double bare_read(const double* values, std::size_t n, int threads) {
+  double total = 0;
+#pragma omp parallel for simd num_threads(threads) reduction(+ : total)
+  for (std::size_t i = 0; i < n; ++i) total += values[i];
+  return total;
+}

@@ -79,3 +79,13 @@ def bare_loop(problem):
         return Contender(functools.partial(loop, *pointers, *sizes, *rates), lambda: arrays)
 
     return {BARE: build}
+
+
+def bare_arithmetic():
+    _library().bare_arithmetic(ctypes.c_size_t(10**8), ds.get_num_threads())
+
+
+def bare_read(array):
+    for _ in range(10):
+        pointer, size = ctypes.c_void_p(array.ctypes.data), ctypes.c_size_t(array.size)
+        _library().bare_read(pointer, size, ds.get_num_threads())

@@ -8,6 +8,7 @@ NumPy and SciPy each bring a BLAS, and on two cores their threads can slow it do
 """
 
 import functools
+import re
 import statistics
 import time
 import warnings
@@ -29,10 +30,13 @@ CLASSIFIERS = {
     "LinearSVC": ("LinearSVC", {}),
     "LinearSVC, hinge": ("LinearSVC", {"loss": "hinge"}),
     "LogisticRegressionCV": ("LogisticRegressionCV", {}),
+    "RidgeClassifier": ("RidgeClassifier", {}),
+    "SGDClassifier": ("SGDClassifier", {"random_state": 0}),
 }
 GLMS = {"PoissonRegressor": 1, "GammaRegressor": 2, "TweedieRegressor": 0}
-REGRESSORS = ["LinearRegression", "Ridge", "Lasso", "ElasticNet", "LassoCV", "ElasticNetCV", *GLMS]
-MODELS = CLASSIFIERS | {name: (name, {}) for name in [*REGRESSORS, "QuantileRegressor"]}
+SQUARES = ["LinearRegression", "Ridge", "RidgeCV", "Lasso", "ElasticNet", "LassoCV", "ElasticNetCV"]
+REGRESSORS = [*SQUARES, *GLMS, "QuantileRegressor", "LinearSVR"]
+MODELS = CLASSIFIERS | {name: (name, {}) for name in REGRESSORS}
 ROUNDS_SECONDS, MOST_ROUNDS = 0.5, 25  # A fit is repeated for about so long.
 LARGE_FOR_BLAS = 10**6  # Entries.
 NEAR = 1e-6  # An excess that counts as none.
@@ -87,7 +91,7 @@ def one_hot_rows(rows, columns, rng, fields=10):
 
 def one_hot(columns):
     rng = np.random.default_rng(0)
-    slow = "QuantileRegressor", *("LassoCV", "ElasticNetCV") * (columns > 1000)
+    slow = "QuantileRegressor", *("LassoCV", "ElasticNetCV", "RidgeCV") * (columns > 1000)
     return with_targets(one_hot_rows(100_000, columns, rng), rng, without=slow)
 
 
@@ -100,7 +104,7 @@ def fashion():
         "LinearSVC, hinge",
         "ElasticNetCV",
     )
-    return Dataset(X, labels, labels + 1.0, (*slow, "LassoCV"))
+    return Dataset(X, labels, labels + 1.0, (*slow, "LassoCV", "LinearSVR"))
 
 
 def wordnet(*, has_all_classes):
@@ -114,7 +118,7 @@ def wordnet(*, has_all_classes):
         "ElasticNetCV",
         "LinearRegression",
     )
-    return Dataset(X, signs, signs + 2.0, (*slow, "Lasso", "ElasticNet"))
+    return Dataset(X, signs, signs + 2.0, (*slow, "Lasso", "ElasticNet", "RidgeCV"))
 
 
 BUNDLED = {
@@ -146,7 +150,7 @@ def makers(label):
     from sklearn import linear_model, svm
 
     name, keywords = MODELS[label]
-    theirs = getattr(linear_model, name, svm.LinearSVC)
+    theirs = getattr(svm if "SV" in name else linear_model, name)
     return partial(getattr(ds.linear, name), **keywords), partial(theirs, **keywords)
 
 
@@ -155,8 +159,13 @@ def objective(label, model, X, y):
     w, b = np.atleast_2d(model.coef_).astype(float), np.asarray(model.intercept_, float)
     z, squares = np.asarray(X @ w.T) + b, np.sum(w * w)
     if label in CLASSIFIERS:
-        C = np.ravel(model.C_)[0] if label.endswith("CV") else model.C
         is_own = (y[:, None] == model.classes_)[:, -len(w) :]
+        if label == "RidgeClassifier":
+            return np.sum((z - np.where(is_own, 1, -1)) ** 2) + model.alpha * squares
+        if label == "SGDClassifier":
+            hinges = np.maximum(1 - np.where(is_own, z, -z), 0)
+            return hinges.sum() / len(y) + model.alpha * squares / 2
+        C = np.ravel(model.C_)[0] if label.endswith("CV") else model.C
         if "SVC" in label:
             losses = np.maximum(1 - np.where(is_own, z, -z), 0) ** (1 if "hinge" in label else 2)
             return C * losses.sum() + (squares + np.sum(b * b)) / 2
@@ -169,9 +178,11 @@ def objective(label, model, X, y):
             special.kl_div(y, np.exp(z)) if GLMS[label] == 1 else y / np.exp(z) + z - np.log(y) - 1
         )
         return losses.mean() + alpha * squares / 2
+    if label == "LinearSVR":
+        return model.C * np.abs(z - y).sum() + (squares + np.sum(b * b)) / 2
     if label == "QuantileRegressor":
         return np.abs(z - y).mean() / 2 + alpha * np.abs(w).sum()
-    alpha /= len(y) if label == "Ridge" else 1
+    alpha /= len(y) if label.startswith("Ridge") else 1
     ratio = 1 if "Lasso" in label else 0.5 if "Elastic" in label else 0
     return np.mean((z - y) ** 2) / 2 + alpha * (ratio * np.abs(w).sum() + (1 - ratio) * squares / 2)
 
@@ -212,7 +223,11 @@ def measure(call):
 def measure_namesake(call, X):
     with threadpool_limits(1, "blas"):
         found = [measure(call)]
-    if not sparse.issparse(X) and X.size >= LARGE_FOR_BLAS and "SVC" not in repr(found[0][0]):
+    if (
+        not sparse.issparse(X)
+        and X.size >= LARGE_FOR_BLAS
+        and not re.search("SV|SGD", repr(found[0][0]))
+    ):
         found.append(measure(call))
     return min(found, key=lambda own: own[1])
 

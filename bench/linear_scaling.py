@@ -13,7 +13,7 @@ import numpy as np
 from scipy import sparse
 
 import downslope as ds
-from bench import datasets
+from bench import datasets, floor
 from bench.harness import Table
 from bench.linear_grid import dense, makers, peak_memory, seconds_of
 from bench.report import duration
@@ -103,6 +103,15 @@ def threads():
         "bound for 16",
         "for 64",
     )
+    bare = {
+        "arithmetic": floor.bare_arithmetic,
+        "reading": partial(floor.bare_read, np.ones(2**26)),
+    }
+    for name, call in bare.items():
+        one, two = np.min(
+            [[on_threads(n, call) for n in (1, 2)] for _ in range(ROUNDS + 1)], axis=0
+        )
+        yield "a bare loop", name, duration(one), f"{one / two:.2f}×", "", "", ""
     for solver, problem, call in fits():
         times = [[on_threads(count, call) for count in (1, 2)] for _ in range(ROUNDS)]
         (one, two), share = np.min(times, axis=0), serial_share(call)

@@ -3,6 +3,7 @@
 #include <pybind11/native_enum.h>
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 
 #include "bindings/module.h"
@@ -152,7 +153,28 @@ BoundDataTerm::BoundDataTerm(const BoundMatrix& matrix, std::size_t outputs)
   data_.outputs = outputs;
 }
 
+// Replaces each index by its rank among the distinct ones, and returns those in their order.
+static py::array renumber(py::handle listed, std::size_t columns) {
+  const std::size_t count = py::len(listed);
+  auto* const indices = static_cast<std::int64_t*>(writable(listed, Element::int64, count));
+  checked_indices(listed, columns);
+  std::vector<std::uint64_t> is_used(columns / 64 + 1);
+  for (std::size_t at = 0; at < count; ++at) is_used[indices[at] / 64] |= 1ull << indices[at] % 64;
+  std::vector<std::int64_t> before(is_used.size()), used;
+  for (std::size_t word = 0; word < is_used.size(); ++word) {
+    before[word] = std::int64_t(used.size());
+    for (std::uint64_t bits = is_used[word]; bits; bits &= bits - 1)
+      used.push_back(std::int64_t(64 * word) + std::countr_zero(bits));
+  }
+  for (std::size_t at = 0; at < count; ++at) {
+    const std::int64_t word = indices[at] / 64, bit = indices[at] % 64;
+    indices[at] = before[word] + std::popcount(is_used[word] & ((1ull << bit) - 1));
+  }
+  return py::array_t<std::int64_t>(used.size(), used.data());
+}
+
 void bind_matrix(py::module_& module) {
+  module.def("renumber", &renumber);
   py::native_enum<Defect>(module, "Defect", "enum.Enum")
       .value("none", Defect::none)
       .value("row_starts", Defect::row_starts)

@@ -98,6 +98,29 @@ struct SquaredHinge {
   }
 };
 
+// The squared hinge down to yp = -1, and its tangent below (Zhang, 2004).
+template <class T>
+struct ModifiedHuber {
+  static constexpr LossInfo kInfo{"modified_huber", true};
+
+  DOWNSLOPE_INLINE LossPoint<T> operator()(T y, T p) const {
+    const T gap = max(1 - y * p, T(0)), capped = min(gap, T(2));
+    return smooth(capped * (2 * gap - capped), -2 * y * capped);
+  }
+};
+
+// max(|r| - ε, 0)².
+template <class T>
+struct SquaredEpsilonInsensitive {
+  static constexpr LossInfo kInfo{"squared_epsilon_insensitive", false};
+  double epsilon;
+
+  DOWNSLOPE_INLINE LossPoint<T> operator()(T y, T p) const {
+    const T outside = soft_threshold(p - y, T(epsilon));
+    return smooth(outside * outside, 2 * outside);
+  }
+};
+
 // ln(1 + exp(-yp)), from exp(-|yp|), which cannot overflow.
 template <class T>
 struct Logistic {
@@ -188,6 +211,6 @@ struct LossList {
 
 template <class T>
 using AllLosses = LossList<T, EpsilonInsensitive, Quantile, Huber, Squared, Hinge, SquaredHinge,
-                           Logistic, Tweedie, ZeroOne>;
+                           Logistic, Tweedie, ZeroOne, ModifiedHuber, SquaredEpsilonInsensitive>;
 
 }  // namespace downslope::DOWNSLOPE_ISA

@@ -120,6 +120,12 @@ DOWNSLOPE_INLINE Parabolic dual_of(Hinge<double>, double y) { return margin_dual
 DOWNSLOPE_INLINE Parabolic dual_of(SquaredHinge<double>, double y) {
   return margin_dual(y, kInfinity<double>, 0.5);
 }
+DOWNSLOPE_INLINE Parabolic dual_of(ModifiedHuber<double>, double y) {
+  return margin_dual(y, 4, 0.5);
+}
+DOWNSLOPE_INLINE Parabolic dual_of(SquaredEpsilonInsensitive<double> loss, double y) {
+  return {y, -kInfinity<double>, kInfinity<double>, loss.epsilon, 0.5};
+}
 DOWNSLOPE_INLINE Entropic dual_of(Logistic<double>, double y) { return {y}; }
 
 template <class Loss>

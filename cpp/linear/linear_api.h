@@ -157,11 +157,24 @@ struct Column {
   std::size_t n;
 };
 
-// Minimize a quadratic + Σ l1ⱼ·|wⱼ| + ½·l2ⱼ·wⱼ² over w within its bounds.
+enum class Profile { linear, minimax_concave };  // See penalties.h.
+
+// Σ profile(‖block‖) + Σ ½·l2ⱼ·wⱼ², for w within its bounds. Each array has an entry for a feature.
+struct PenaltyTerms {
+  Profile profile;
+  double parameter;
+  const double *l1, *l2, *lower, *upper;  // l1 is the profile's slope at zero.
+  // Block b has the features from starts[b] to starts[b + 1], in all tasks. It has one l1 and no
+  // bounds. If `starts` is null, there is one task, and each coefficient is a block of its own.
+  const std::int64_t* starts;
+  std::size_t blocks;
+};
+
+// Minimize the penalty plus one quadratic for each task.
 struct Coordinates {
-  std::size_t count;
-  const double *l1, *l2, *lower, *upper;
-  double* w;
+  std::size_t count, tasks;
+  PenaltyTerms penalty;
+  double* w;  // Tasks × count.
   // It ends when a sweep gains `reduction` times what the first did, or less than `negligible`.
   double reduction, negligible;
 };
@@ -172,19 +185,19 @@ struct ColumnQuadratic {
   bool is_double, is_sparse, fit_intercept;
   std::size_t rows;
   const Column* columns;
-  const double *slopes, *curvatures;  // For each row.
-  double* change;                     // Receives u.
+  const double *slopes, *curvatures;  // Tasks × rows; and for each row.
+  double* change;                     // Receives u, for each task.
+  double* intercept_changes;
 };
 
 // The quadratic is gradient·d + ½·dᵀ·hessian·d, where d is the change in w.
 struct MatrixQuadratic {
   const double* hessian;  // Symmetric, with rows `stride` apart.
   std::size_t stride;
-  double* gradient;  // Receives that at the new w.
+  double* gradient;  // For each task. It receives that at the new w.
 };
 
 struct CoordinateProgress {
-  double intercept_change;
   double first_gain;  // Of the first sweep, as Σ curvatureⱼ · changeⱼ² / 2.
   bool has_ended;     // If not, it has returned to give Ctrl-C a chance.
 };

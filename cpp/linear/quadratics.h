@@ -32,13 +32,17 @@ class OnMatrix {
   double curvature(size_t j) const { return max(row(j)[j], 0.0); }
   double slope(size_t j) const { return curvature(j) > 0 ? q_.gradient[j] : 0; }
 
-  // step(j, slope, curvature) moves wⱼ. Returns the gain.
-  template <class Step>
+  // The slope, for a step that is counted as work; and that step.
+  double visit(size_t j) { return cycles += kCoordinate, slope(j); }
+  void move(size_t j, double change) { add_row(j, change, q_.gradient); }
+
+  // step(j, slope, curvature) moves wⱼ. Returns the gain. Only convex steps may run side by side.
+  template <bool Convex, class Step>
   [[gnu::noinline]] double sweep(List list, double*, Step step) {
     double gain = 0;
     for (size_t at = 0; at < list.n; ++at) {
-      const Move move = step(list[at], slope(list[at]), curvature(list[at]));
-      if (move.change != 0) add_row(list[at], move.change, q_.gradient), gain += move.gain;
+      const Move made = step(list[at], slope(list[at]), curvature(list[at]));
+      if (made.change != 0) add_row(list[at], made.change, q_.gradient), gain += made.gain;
     }
     cycles += double(list.n) * kCoordinate;
     return gain;
@@ -90,7 +94,8 @@ class OnColumns {
   using Entries = Row<T, Index>;
   static constexpr double kEntry = Entries::kDense ? kDenseEntry : kSparseEntry;
   static constexpr double kGramSpeedUp = 3;  // Of blocked products over single ones.
-  static constexpr size_t kGramBlock = 10;   // Columns that share a pass over the others.
+  static constexpr double kTransposedEntry = 40;
+  static constexpr size_t kGramBlock = 10;  // Columns that share a pass over the others.
   // A column whose variance is below this share of its mean square is constant, but for rounding.
   static constexpr double kConstant = 1e-14;
   // A thread's columns must cost this many cycles, and this many for each row of its replica.
@@ -132,16 +137,23 @@ class OnColumns {
   double curvature(size_t j) const { return curvatures_[j]; }
   double slope(size_t j) const { return slope(j, residual_, residual_sum_); }
 
-  template <class Step>
+  double visit(size_t j) {
+    return cycles += 2 * double(q_.columns[j].n) * kEntry + kCoordinate, slope(j);
+  }
+  void move(size_t j, double change) { residual_sum_ += move(j, change, residual_); }
+
+  template <bool Convex, class Step>
   double sweep(List list, double* w, Step step) {
     const size_t entries = entries_of(list);
     cycles += 2 * double(entries) * kEntry + double(list.n) * kCoordinate;
-    for (int workers = workers_of(entries);
-         workers > 1 && crowding_ < kUselessCrowding * workers;) {
-      for (size_t at = 0; at < list.n; ++at) undo_[at] = w[list[at]];
-      if (const double gain = sweep_together(list, entries, workers, step); !(gain < 0))
-        return gain;
-      for (size_t at = 0; at < list.n; ++at) w[list[at]] = undo_[at];
+    if constexpr (Convex) {
+      for (int workers = workers_of(entries);
+           workers > 1 && crowding_ < kUselessCrowding * workers;) {
+        for (size_t at = 0; at < list.n; ++at) undo_[at] = w[list[at]];
+        if (const double gain = sweep_together(list, entries, workers, step); !(gain < 0))
+          return gain;
+        for (size_t at = 0; at < list.n; ++at) w[list[at]] = undo_[at];
+      }
     }
     return sweep_alone(list, residual_, residual_sum_, 1, step);
   }
@@ -162,43 +174,20 @@ class OnColumns {
   }
 
   double cost_of_hessian(List list) const {
-    return double(list.n) * double(entries_of(list)) / 2 * kEntry / kGramSpeedUp;
+    const double entries = double(entries_of(list));
+    if constexpr (Entries::kDense) return double(list.n) * entries / 2 * kEntry / kGramSpeedUp;
+    return entries * (kTransposedEntry + entries / double(rows_) * kEntry) + double(rows_);
   }
 
-  [[gnu::noinline]] void measure_hessian(List list, const Cholesky& hessian) const {
-    const Buffer<double> room(kGramBlock * rows_);
-    double* const weighted = room.data();
-    clear(weighted, kGramBlock * rows_);
-    for (size_t first = 0; first < list.n; first += kGramBlock) {
-      const size_t width = min(kGramBlock, list.n - first);
-      const auto scatter = [&](double factor) {
-        for (size_t k = 0; k < width; ++k) {
-          column(list[first + k])
-              .each_entry([=, n = rows_, h = q_.curvatures](size_t i, double x) DOWNSLOPE_LAMBDA {
-                weighted[Entries::kDense ? k * n + i : i * width + k] = factor * h[i] * x;
-              });
-        }
-      };
-      const auto measure_tile = [&](size_t at) {
-        const size_t count = min(kTileRows, list.n - at);
-        Entries others[kTileRows];
-        double products[kTileRows * kGramBlock] = {};
-        for (size_t r = 0; r < count; ++r) others[r] = column(list[at + r]);
-        add_scores(others, count, weighted, width, products);
-        for (size_t a = first; a < first + width; ++a) {
-          for (size_t b = max(at, a + 1); b < at + count; ++b) {
-            hessian[a][b] =
-                products[(b - at) * width + a - first] - mass_ * means_[list[a]] * means_[list[b]];
-          }
-        }
-      };
-      scatter(1);
-      const size_t work = entries_of({list.members + first, list.n - first});
-      each_range(divide_up(list.n - first, kTileRows), workers_for(work), work,
-                 [&](size_t tile, size_t end) {
-                   for (; tile < end; ++tile) measure_tile(first + tile * kTileRows);
-                 });
-      if constexpr (!Entries::kDense) scatter(0);
+  void measure_hessian(List list, const Cholesky& hessian) const {
+    for (size_t a = 0; a < list.n; ++a) {
+      for (size_t b = a + 1; b < list.n; ++b)
+        hessian[a][b] = -mass_ * means_[list[a]] * means_[list[b]];
+    }
+    if constexpr (Entries::kDense) {
+      add_dense_products(list, hessian);
+    } else {
+      add_sparse_products(list, hessian);
     }
   }
 
@@ -216,12 +205,70 @@ class OnColumns {
     return {static_cast<const T*>(c.values), c.rows, c.n};
   }
 
+  [[gnu::noinline]] void add_dense_products(List list, const Cholesky& hessian) const {
+    const Buffer<double> weighted(kGramBlock * rows_);
+    for (size_t first = 0; first < list.n; first += kGramBlock) {
+      const size_t width = min(kGramBlock, list.n - first), work = (list.n - first) * rows_;
+      for (size_t k = 0; k < width; ++k) {
+        column(list[first + k])
+            .each_entry([to = weighted.data() + k * rows_, h = q_.curvatures](size_t i, double x)
+                            DOWNSLOPE_LAMBDA { to[i] = h[i] * x; });
+      }
+      const auto add_tile = [&](size_t at) {
+        const size_t count = min(kTileRows, list.n - at);
+        Entries others[kTileRows];
+        double products[kTileRows * kGramBlock] = {};
+        for (size_t r = 0; r < count; ++r) others[r] = column(list[at + r]);
+        add_scores(others, count, weighted.data(), width, products);
+        for (size_t a = first; a < first + width; ++a) {
+          for (size_t b = max(at, a + 1); b < at + count; ++b)
+            hessian[a][b] += products[(b - at) * width + a - first];
+        }
+      };
+      each_range(divide_up(list.n - first, kTileRows), workers_for(work), work,
+                 [&](size_t tile, size_t end) {
+                   for (; tile < end; ++tile) add_tile(first + tile * kTileRows);
+                 });
+    }
+  }
+
+  // Through a copy by row, so that only entries which share a row meet.
+  [[gnu::noinline]] void add_sparse_products(List list, const Cholesky& hessian) const {
+    const size_t entries = entries_of(list);
+    const Buffer<std::uint32_t> ends(rows_ + 1), members(entries);
+    const Buffer<T> values(entries);
+    clear(ends.data(), rows_ + 1);
+    for (size_t a = 0; a < list.n; ++a)
+      column(list[a]).each_entry([&](size_t i, double) DOWNSLOPE_LAMBDA { ++ends[i + 1]; });
+    for (size_t i = 0; i < rows_; ++i) ends[i + 1] += ends[i];
+    for (size_t a = 0; a < list.n; ++a) {
+      column(list[a]).each_entry([&](size_t i, double x) DOWNSLOPE_LAMBDA {
+        members[ends[i]] = std::uint32_t(a), values[ends[i]++] = T(x);
+      });
+    }
+    each_range(list.n, workers_for(4 * entries), 4 * entries, [&](size_t a, size_t end) {
+      for (; a < end; ++a) {
+        column(list[a]).each_entry([&, row = hessian[a]](size_t i, double x) DOWNSLOPE_LAMBDA {
+          const double factor = q_.curvatures[i] * x;
+          for (size_t e = ends[i]; members[--e] > a;) row[members[e]] += factor * values[e];
+        });
+      }
+    });
+  }
+
   DOWNSLOPE_INLINE double dot(size_t j, const double* by_row) const {
     return column(j).total([=](size_t i, double x) DOWNSLOPE_LAMBDA { return x * by_row[i]; });
   }
 
   DOWNSLOPE_INLINE double slope(size_t j, const double* residual, double residual_sum) const {
     return curvatures_[j] > 0 ? dot(j, residual) - means_[j] * residual_sum : 0;
+  }
+
+  // Returns the change in the sum of the residuals.
+  DOWNSLOPE_INLINE double move(size_t j, double change, double* r) const {
+    column(j).each_entry([=, h = q_.curvatures](size_t i, double x)
+                             DOWNSLOPE_LAMBDA { r[i] += change * x * h[i]; });
+    return change * means_[j] * mass_;
   }
 
   template <class Body>
@@ -273,12 +320,8 @@ class OnColumns {
     double gain = 0, own_sum = r_sum;
     for (size_t at = 0; at < list.n; ++at) {
       const size_t j = list[at];
-      const Move move = step(j, slope(j, r, own_sum), crowding * curvatures_[j]);
-      if (move.change == 0) continue;
-      const double change = crowding * move.change;
-      column(j).each_entry([=, h = q_.curvatures](size_t i, double x)
-                               DOWNSLOPE_LAMBDA { r[i] += change * x * h[i]; });
-      own_sum += change * means_[j] * mass_, gain += move.gain;
+      const Move made = step(j, slope(j, r, own_sum), crowding * curvatures_[j]);
+      if (made.change != 0) own_sum += move(j, crowding * made.change, r), gain += made.gain;
     }
     r_sum = own_sum;
     return gain;

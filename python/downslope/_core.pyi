@@ -282,6 +282,7 @@ class Matrix:
     def row_norms(self, scales: _Array, means: _Array, /) -> _Array: ...
     def transposed(self) -> Matrix: ...
 
+def renumber(indices: _Array, columns: int, /) -> _Array: ...
 def multiply_matrix(x: Matrix, model: _Array, scores: _Array, /) -> None: ...
 def add_transposed_product(x: Matrix, factors: _Array, total: _Array, /) -> None: ...
 
@@ -306,6 +307,21 @@ class Targets:
     ) -> float: ...
     def conjugates(self, duals: _Array, /) -> float: ...
 
+class Profile(enum.Enum):
+    linear = 0
+    minimax_concave = 1
+
+class PenaltyTerms:
+    def __init__(
+        self,
+        terms: _Array,
+        profile: Profile = ...,
+        parameter: float = 0.0,
+        starts: _Array | None = None,
+    ) -> None: ...
+    @property
+    def terms(self) -> _Array: ...
+
 class WorkingSet:
     def extend(self, transposed: Matrix, /) -> None: ...
     def descend(
@@ -313,14 +329,14 @@ class WorkingSet:
         members: _Array,
         slopes: _Array,
         curvatures: _Array,
-        penalty: _Array,
+        penalty: PenaltyTerms,
         fit_intercept: bool,
         reduction: float,
         negligible: float,
         w: _Array,
         change: _Array,
         /,
-    ) -> tuple[float, float]: ...
+    ) -> tuple[_Array, float]: ...
 
 class DataTerm:
     def __init__(self, x: Matrix, targets: Targets, /) -> None: ...
@@ -387,12 +403,12 @@ def feel_penalty(w: _Array, metric: _Array, time: _Array, l1: float, l2: float, 
 def descend_on_matrix(
     matrix: _Array,
     gradient: _Array,
-    penalty: _Array,
+    penalty: PenaltyTerms,
     reduction: float,
     negligible: float,
     w: _Array,
     /,
-) -> bool: ...
+) -> tuple[bool, float]: ...
 def cross_products(
     x: Matrix,
     rows: _Array | None,

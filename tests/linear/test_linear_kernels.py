@@ -10,7 +10,7 @@ from downslope import _core
 from downslope.linear._estimators.inputs import Inputs, make_problem
 from downslope.linear._problem import losses
 from downslope.linear._problem.data import Data
-from downslope.linear._problem.penalty import Penalty
+from downslope.linear._problem.penalty import ElasticNet
 
 FORMS = pytest.mark.parametrize("form", [np.asarray, np.asfortranarray, sparse.csr_array])
 THREADS = pytest.mark.parametrize("threads", [1, 3])
@@ -73,7 +73,7 @@ def test_both_products_in_each_layout(form, threads, outputs, shape, isa, rng):
 
 def logistic_system(X, weights):
     inputs = Inputs(Data(X), np.ones(X.shape[0]), weights)
-    problem = make_problem(inputs, losses.LOGISTIC, Penalty((1, X.shape[1]), 0, 1e-6), True)
+    problem = make_problem(inputs, losses.LOGISTIC, ElasticNet((1, X.shape[1]), 0, 1e-6), True)
     return problem, _core.NewtonSystem(problem.term, problem.features)
 
 

@@ -28,13 +28,15 @@ TWO_TARGETS = np.column_stack([PROGRESSION, np.sqrt(PROGRESSION) / 1000])
 CLASSES = [
     name
     for name in linear.__all__
-    if name[0].isupper() and name not in ("LinearClassifier", "LinearRegressor")
+    if name[0].isupper()
+    and name not in ("LinearClassifier", "LinearRegressor")
+    and getattr(linear, name).__module__ == "downslope.linear"
 ]
 
 
 def theirs(name, *data, **keywords):
     """scikit-learn's fit, run as far as it goes."""
-    kind = getattr(linear_model, name, svm.LinearSVC)
+    kind = getattr(svm if "SV" in name else linear_model, name)
     tight = {"tol": 1e-11, "max_iter": 10**5, "random_state": 0}
     tight = {
         key: value
@@ -53,14 +55,15 @@ def assert_same_attributes(ours, expected, tolerance):
         if isinstance(value, dict):
             assert list(mine) == list(value)
             mine, value = list(mine.values()), list(value.values())
-        if name != "n_iter_" or not isinstance(ours, linear.Ridge):
+        if name != "n_iter_" or not isinstance(ours, linear.Ridge | linear.RidgeClassifier):
             assert np.shape(mine) == np.shape(value), name
-        if name not in ("n_iter_", "dual_gap_") and np.asarray(value).dtype != object:
+        if name not in ("n_iter_", "dual_gap_", "eps_") and np.asarray(value).dtype != object:
             assert_allclose(mine, value, atol=tolerance * np.max(np.abs(value)), err_msg=name)
 
 
 def quick(name):
     fewer = {"alphas": 3, "n_alphas": 3, "Cs": 3, "cv": 2} if name.endswith("CV") else {}
+    fewer = {} if name.startswith("Ridge") else fewer
     model = getattr(linear, name)()
     known = {
         k: v
@@ -70,8 +73,14 @@ def quick(name):
     return model.set_params(**{k: fewer[k] for k, v in known.items() if v is not None or k == "cv"})
 
 
+def unmet_checks(estimator):
+    reason = "As in scikit-learn, its weighted losses are divided by the number of rows"
+    names = (f"check_sample_weight_equivalence_on_{form}_data" for form in ("dense", "sparse"))
+    return dict.fromkeys(names, reason) if isinstance(estimator, linear.SGDRegressor) else {}
+
+
 @pytest.mark.filterwarnings("ignore:The least populated class")  # One check splits five rows.
-@parametrize_with_checks([quick(name) for name in CLASSES])
+@parametrize_with_checks([quick(name) for name in CLASSES], expected_failed_checks=unmet_checks)
 def test_scikit_learns_own_checks(estimator, check):
     check(estimator)
 
@@ -103,6 +112,20 @@ CASES = [
     ("LinearSVC", CANCER, BENIGN, {"loss": "hinge", "C": 0.1}),
     ("LinearSVC", WINE, CULTIVARS, {"penalty": "l1", "C": 0.1}),
     ("LinearSVC", WINE, CULTIVARS, {"class_weight": {1: 3}, "fit_intercept": False}),
+    ("LinearSVR", DIABETES, PROGRESSION, {"epsilon": 5, "intercept_scaling": 2}),
+    ("LinearSVR", DIABETES, PROGRESSION, {"loss": "squared_epsilon_insensitive", "epsilon": 30}),
+    ("MultiTaskLasso", DIABETES, TWO_TARGETS * [1, 5000], {"alpha": 3}),
+    ("MultiTaskElasticNet", DIABETES, TWO_TARGETS, {"fit_intercept": False}),
+    ("RidgeClassifier", CANCER, BENIGN, {"class_weight": {0: 3}}),
+    ("RidgeClassifier", WINE, CULTIVARS, {"alpha": 20, "fit_intercept": False}),
+    ("RidgeCV", DIABETES, PROGRESSION, {"store_cv_results": True}),
+    ("RidgeCV", DIABETES[:8], PROGRESSION[:8, None], {"store_cv_results": True}),
+    ("RidgeCV", DIABETES, TWO_TARGETS, {"alphas": [1, 5, 9, 30], "alpha_per_target": True}),
+    ("RidgeCV", DIABETES, TWO_TARGETS, {"scoring": "r2", "alpha_per_target": True}),
+    ("RidgeCV", DIABETES, PROGRESSION, {"cv": 3, "scoring": "neg_mean_absolute_error"}),
+    ("RidgeClassifierCV", CANCER, BENIGN, {"store_cv_results": True}),
+    ("RidgeClassifierCV", WINE, CULTIVARS, {"scoring": "accuracy", "class_weight": "balanced"}),
+    ("RidgeClassifierCV", WINE, CULTIVARS, {"cv": 3, "alphas": [1, 1000]}),
     ("LassoCV", DIABETES, PROGRESSION, {"eps": 0.01}),
     (
         "ElasticNetCV",
@@ -248,11 +271,6 @@ def test_what_cannot_be_honoured_is_named(name, keywords, message):
     with pytest.raises(ValueError, match=message):
         model.fit(WINE, CULTIVARS)
     assert not hasattr(model, "n_features_in_")
-
-
-def test_a_path_of_several_targets_is_refused():
-    with pytest.raises(ValueError, match="y has 2 targets"):
-        linear.lasso_path(DIABETES, TWO_TARGETS)
 
 
 def test_a_fold_that_holds_all_of_a_features_variance(rng):

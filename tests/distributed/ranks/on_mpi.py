@@ -1,13 +1,17 @@
 """Run by mpiexec. The ranks together must give the result of one process."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 from mpi4py import MPI
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
+from sklearn.base import clone
 
 import downslope as ds
 from downslope.distributed import DataParallel, fit
+from downslope.linear._solvers import working_set
 from linear_references import CLASSES, CLASSIFIERS, REGRESSORS, TARGETS, X, estimator, targets
 from support import shifted
 
@@ -120,6 +124,42 @@ for empty in (np.empty((0, 12)), np.empty((0, 12), np.float32), sparse.csr_array
 warm = estimator("squared_error", warm_start=True).fit(X, TARGETS * (1 + 100 * rank))
 assert_allclose(fit(warm, X[mine], TARGETS[mine], comm).coef_, split.coef_, atol=1e-3)
 assert_array_equal(*comm.allgather(warm.coef_))
+
+wide = sparse.hstack([sparse.csr_array(X), sparse.csr_array((300, 10**4))], format="csr")
+streamed = estimator("squared_error", warm_start=True)
+for _ in range(3):
+    streamed.partial_fit(wide[mine], TARGETS[mine])
+assert_allclose(fit(streamed, wide[mine], TARGETS[mine], comm).coef_[:12], split.coef_, atol=1e-2)
+
+unfit = estimator("log_loss", fit_intercept=False, alpha=0.1)  # Only one rank's X lies by column.
+fit(unfit, (sparse.csc_array if rank else sparse.csr_array)(wide[mine]), CLASSES[mine], comm)
+assert_array_equal(*comm.allgather(unfit.coef_))
+
+groups, tasks = np.arange(12) // 3, np.column_stack([TARGETS, X[:, 0], X[:, 0] - X[:, 5]])
+selective = {"alpha": 0.05, "l1_ratio": 0.9, "tol": 1e-9}
+for model, y in [
+    (estimator("squared_error", groups=groups, **selective), tasks),
+    (estimator("poisson", groups=groups, **selective), counts),
+    (estimator("log_loss", groups=groups, **selective), CLASSES),
+    (estimator("hinge", groups=groups, **selective), CLASSES > 1),
+    (estimator("squared_error", mcp=5, **selective), TARGETS),
+    (estimator("squared_error", groups=groups, alpha=100, l1_ratio=1), TARGETS),
+    (ds.linear.MultiTaskLasso(0.2), tasks),
+    (ds.linear.MultiTaskElasticNet(0.2), tasks),
+    (ds.linear.Lasso(0.2), TARGETS),
+]:
+    whole = clone(model).fit(X, y)
+    for form, own, at_once in (np.asarray, mine, 2048), (sparse.csr_array, slice(300 * rank), 4):
+        with mock.patch.object(working_set, "_FEATURES_AT_ONCE", at_once):
+            split = fit(clone(model), form(X[own]), y[own], comm)
+        assert_allclose(split.coef_, whole.coef_, atol=1e-4)
+        assert_array_equal(split.coef_ == 0, whole.coef_ == 0)
+        assert_array_equal(*comm.allgather(split.coef_))
+        assert not getattr(split, "gap_", getattr(split, "dual_gap_", None)) > 1e-5
+with pytest.raises(ValueError, match="disagree on the estimator's groups"):
+    fit(estimator("huber", groups=groups // (1 + rank), l1_ratio=1), X, TARGETS, comm)
+with pytest.raises(TypeError, match="estimator must be"):
+    fit(ds.linear.RidgeCV(), X, TARGETS, comm)
 
 with pytest.raises(ValueError, match="disagree on the setting momentum"):
     DataParallel(ds.SGD(np.ones(2), momentum=0.5 + 0.1 * rank), comm)

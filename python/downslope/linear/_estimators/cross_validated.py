@@ -13,16 +13,12 @@ from sklearn.utils.metadata_routing import process_routing
 
 from downslope._engine.checks import Array
 from downslope.linear._estimators import inputs as reading
-from downslope.linear._estimators.classifiers import (
-    L1_RATIOS,
-    Logistic,
-    LogisticRegression,
-)
 from downslope.linear._estimators.inputs import Inputs
-from downslope.linear._estimators.namesake import Namesake, Recipe
+from downslope.linear._estimators.logistic import Logistic, LogisticRegression
+from downslope.linear._estimators.namesake import L1_RATIOS, Namesake, Recipe, penalized
 from downslope.linear._estimators.path_functions import alpha_grids, enet_path, lasso_path
-from downslope.linear._estimators.scoring import accuracy, fold_scorer
-from downslope.linear._problem.losses import SQUARED
+from downslope.linear._estimators.scoring import accuracy, check_routing, fold_scorer
+from downslope.linear._problem.losses import SQUARED, log_loss
 from downslope.linear._solvers.paths import Fit, Fold, Paths, squared_errors, with_grams
 
 _DECADES = 4  # scikit-learn's grid of C reaches this many powers of ten to either side of 1.
@@ -43,11 +39,8 @@ class _CrossValidated(Namesake):
         """
         draft, routed = self._draft(), {}
         draft._check_arguments()
-        if params and not get_config()["enable_metadata_routing"]:
-            raise ValueError(
-                f"fit takes {', '.join(params)} only under scikit-learn's enable_metadata_routing"
-            )
-        inputs = reading.read(draft, X, y, sample_weight, y_numeric=not is_classifier(self))
+        check_routing(params)
+        draft._learn_classes((inputs := draft._read(X, y, sample_weight, None)).y)
         scoring = {} if sample_weight is None else {"sample_weight": inputs.weights}
         has_scorer = getattr(self, "scoring", None) not in (None, "warn")
         if get_config()["enable_metadata_routing"] and (params or has_scorer):
@@ -94,6 +87,9 @@ class _LeastSquaresCV(_CrossValidated):
     alphas: Any
     eps: float
 
+    def _recipe(self) -> Recipe:
+        return Recipe(SQUARED, float(self.alpha_), getattr(self, "l1_ratio_", 1))
+
     def _select(
         self, inputs: Inputs, splits: list[tuple[Array, Array]], scoring: dict[str, Any]
     ) -> None:
@@ -120,8 +116,7 @@ class _LeastSquaresCV(_CrossValidated):
         self.alphas_ = grids[0] if len(ratios) == 1 or np.ndim(self.alphas) else grids
         if hasattr(self, "l1_ratio"):
             self.l1_ratio_ = ratios[best[0]]
-        run = self._solve(problem, Recipe(SQUARED, float(self.alpha_), float(ratios[best[0]])))
-        self._store([run])
+        self._store_runs([run := self._solve(penalized(problem, self._recipe()))])
         self.dual_gap_ = run.gap
 
 
@@ -167,6 +162,12 @@ class LogisticRegressionCV(_CrossValidated, Logistic, linear_model.LogisticRegre
         array([False,  True])
     """
 
+    def _recipe(self) -> Recipe:
+        chosen = vars(self).get("alpha_")
+        alpha = 1 / np.mean(self.C_) if chosen is None else np.mean(chosen)
+        l1_ratio = np.ravel(self.l1_ratio_)[0] or 0
+        return Recipe(log_loss(len(self.classes_)), alpha, l1_ratio, of_sum=True)
+
     def _grid(self) -> tuple[Array, Array | None]:
         """The values of 1 / C, and those of l1_ratio if any are given."""
         name = "alphas" if isinstance(getattr(self, "Cs", "deprecated"), str) else "Cs"
@@ -190,7 +191,7 @@ class LogisticRegressionCV(_CrossValidated, Logistic, linear_model.LogisticRegre
     def _select(
         self, inputs: Inputs, splits: list[tuple[Array, Array]], scoring: dict[str, Any]
     ) -> None:
-        loss, (alphas, given_ratios) = self._learn_classes(inputs), self._grid()
+        loss, (alphas, given_ratios) = log_loss(len(self.classes_)), self._grid()
         problem, data = self._problem(inputs, loss), inputs.data
         ratios = np.zeros(1) if given_ratios is None else given_ratios
         ratios = np.broadcast_to(L1_RATIOS.get(getattr(self, "penalty", ""), ratios), ratios.shape)
@@ -238,7 +239,8 @@ class LogisticRegressionCV(_CrossValidated, Logistic, linear_model.LogisticRegre
         if self.refit:
             by_alpha, by_ratio = by_alpha[:1], by_ratio[:1]
             recipe = Recipe(loss, alphas[by_alpha[0]], ratios[by_ratio[0]], of_sum=True)
-            self._store([self._solve(problem, recipe, data.pack(mean[:, :-1], mean[:, -1]))])
+            start = data.pack(mean[:, :-1], mean[:, -1])
+            self._store_runs([self._solve(penalized(problem, recipe), start)])
         else:
             self._store_model(mean[:, :-1], mean[:, -1], np.float64)
         self.coefs_paths_: Any = models if self.fit_intercept else models[..., :-1]

@@ -2,11 +2,13 @@
 
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy import special
+from sklearn import linear_model
 from sklearn.base import ClassifierMixin, RegressorMixin
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import column_or_1d
@@ -17,6 +19,7 @@ from downslope._engine.sets import ConvexSet
 from downslope._engine.settings import LearningRate
 from downslope.linear._estimators import inputs as reading
 from downslope.linear._estimators.base import LinearModel, if_streams
+from downslope.linear._estimators.fitted import primed
 from downslope.linear._estimators.inputs import Inputs
 from downslope.linear._problem import losses
 from downslope.linear._problem.losses import Loss, TweedieLoss
@@ -43,6 +46,10 @@ class LinearClassifier(ClassifierMixin, LinearModel):  # type: ignore[misc]
         loss: "log_loss", which is multinomial for many classes; "hinge" or "squared_hinge", which
             set each class against the rest.
         penalty_factor: A weight for each feature's penalty. 0 leaves the feature unpenalized.
+        groups: A label for each feature. ‖w‖₁ becomes the sum of the groups' norms, each times the
+            root of its size, so that a group is kept or dropped as a whole (Yuan and Lin, 2006).
+        mcp: The concavity γ of the minimax concave penalty, which takes the place of ‖w‖₁ and does
+            not shrink coefficients beyond γ·alpha·l1_ratio (Zhang, 2010). 3 is usual.
         solver: "auto"; "cd"; "dual"; "newton"; or minibatches with "sgd", "momentum", "nesterov",
             "adagrad", "rmsprop" or "adam".
         project: A set for the coefficients.
@@ -75,6 +82,8 @@ class LinearClassifier(ClassifierMixin, LinearModel):  # type: ignore[misc]
         alpha: float = 1e-4,
         l1_ratio: float = 0.0,
         penalty_factor: ArrayLike | None = None,
+        groups: ArrayLike | None = None,
+        mcp: float | None = None,
         fit_intercept: bool = True,
         solver: str = "auto",
         project: ConvexSet | None = None,
@@ -97,7 +106,7 @@ class LinearClassifier(ClassifierMixin, LinearModel):  # type: ignore[misc]
         """`offset` is added to the scores. It has an entry for each row, or for each score."""
         draft = self._draft()
         inputs = draft._read(X, y, sample_weight, offset)
-        draft._learn_classes(inputs.y)
+        draft.classes_ = reading.find_classes(inputs.y)
         return self._solve(draft._problem(inputs), draft)
 
     @if_streams  # type: ignore[untyped-decorator]
@@ -105,20 +114,18 @@ class LinearClassifier(ClassifierMixin, LinearModel):  # type: ignore[misc]
         self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None, offset: Any = None
     ) -> Self:
         """One epoch over this chunk of a stream. The first call needs all the `classes`."""
-        draft, first = self._draft(), not hasattr(self, "classes_")
+        draft = self._draft()
         inputs = draft._read(X, y, sample_weight, offset, reset=not hasattr(self, "n_features_in_"))
-        if first and classes is None:
-            raise ValueError("classes must be passed on the first call to partial_fit")
-        if first:
-            draft._learn_classes(np.asarray(classes))
-        elif classes is not None and not np.array_equal(np.unique(classes), self.classes_):
-            raise ValueError(f"classes={classes!r} is not the same as before: {self.classes_!r}")
-        if isinstance(self.class_weight, str):
-            raise ValueError("class_weight='balanced' needs all the labels; give a dict instead")
-        return self._learn_chunk(draft, inputs)
+        draft._check_streamed_classes(classes)
+        return self._stream_chunk(draft, inputs)
 
-    def _learn_classes(self, labels: Array) -> None:
-        self.classes_ = reading.find_classes(labels)
+    def _plain(self) -> Any:
+        if self.loss != "log_loss":
+            penalty = {"penalty": self.penalty, "alpha": self.alpha, "l1_ratio": self.l1_ratio}
+            return linear_model.SGDClassifier(
+                self.loss, fit_intercept=self.fit_intercept, **penalty
+            )
+        return linear_model.LogisticRegression(fit_intercept=self.fit_intercept)
 
     def _loss(self) -> Loss:
         offered = {
@@ -142,8 +149,7 @@ class LinearClassifier(ClassifierMixin, LinearModel):  # type: ignore[misc]
     def predict(self, X: Any, offset: Any = None) -> Array:
         """The class with the highest score, for each row of X. `offset` is as for `fit`."""
         scores = self.decision_function(X, offset)
-        chosen = (scores > 0).astype(np.intp) if scores.ndim == 1 else scores.argmax(axis=1)
-        return np.asarray(self.classes_[chosen])
+        return reading.likeliest(self.classes_, scores)
 
     @available_if(_has_probabilities)  # type: ignore[untyped-decorator]
     def predict_proba(self, X: Any, offset: Any = None) -> Array:
@@ -190,6 +196,8 @@ class LinearRegressor(RegressorMixin, LinearModel):  # type: ignore[misc]
         alpha: float = 1e-4,
         l1_ratio: float = 0.0,
         penalty_factor: ArrayLike | None = None,
+        groups: ArrayLike | None = None,
+        mcp: float | None = None,
         epsilon: float = _DEFAULT_EPSILON,
         quantile: float = 0.5,
         power: float = 1.5,
@@ -230,13 +238,11 @@ class LinearRegressor(RegressorMixin, LinearModel):  # type: ignore[misc]
             raise ValueError(
                 f"y has shape {inputs.y.shape}, but partial_fit takes one target for each model"
             )
-        return self._learn_chunk(draft, inputs)
+        return self._stream_chunk(draft, inputs)
 
     def _read(self, X: Any, y: Any, sample_weight: Any, offset: Any, **options: Any) -> Inputs:
-        # With `multi_output`, scikit-learn refuses the y of an empty shard.
-        is_empty = options.get("ensure_min_samples") == 0 and len(y) == 0
-        y, options["multi_output"] = np.zeros(0) if is_empty else y, not is_empty
-        inputs = super()._read(X, y, sample_weight, offset, y_numeric=True, **options)
+        options |= {"y_numeric": True, "multi_output": True}
+        inputs = super()._read(X, y, sample_weight, offset, **options)
         return (
             inputs._replace(y=column_or_1d(inputs.y, warn=True))
             if inputs.y.shape[1:] == (1,)
@@ -266,6 +272,16 @@ class LinearRegressor(RegressorMixin, LinearModel):  # type: ignore[misc]
     def _encode(self, inputs: Inputs, total: Callable[[Any], Any]) -> tuple[Inputs, int]:
         y, outputs = reading.read_targets(inputs.y, self._loss())
         return inputs._replace(y=y), outputs
+
+    def _plain(self) -> Any:
+        loss, shared = self._loss(), {"alpha": self.alpha, "fit_intercept": self.fit_intercept}
+        if not isinstance(loss, TweedieLoss):
+            return linear_model.ElasticNet(l1_ratio=self.l1_ratio, **shared)
+        if np.ndim(self.coef_) > 1:
+            raise ValueError("scikit-learn has no estimator with a log link for several targets")
+        kind = {"poisson": linear_model.PoissonRegressor, "gamma": linear_model.GammaRegressor}
+        tweedie = partial(linear_model.TweedieRegressor, power=self.power, link="log")
+        return primed(kind.get(self.loss, tweedie)(**shared), [1, 1])
 
     def _review(self, run: Run) -> None:
         if self.loss != "huber" or self.epsilon != _DEFAULT_EPSILON or not self.alpha:

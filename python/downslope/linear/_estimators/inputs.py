@@ -41,6 +41,8 @@ def read(
 ) -> Inputs:
     """Records the features on the estimator. `options` are those of `validate_data`."""
     X = checked_containers(X, y=y, sample_weight=sample_weight, offset=offset)
+    if options.get("ensure_min_samples") == 0 and len(y) == 0:
+        y, options["multi_output"] = np.zeros(0), False  # Or scikit-learn refuses an empty shard.
     if not (is_clean(X, y) and _note_features(estimator, X, options.get("reset", True))):
         X, y = validate_data(estimator, X, y, **ACCEPTED, **options)
     return Inputs(
@@ -149,6 +151,21 @@ def read_labels(y: Array, classes: Array) -> Array:
     if (unknown := y[classes[places] != y]).size:
         raise ValueError(f"y has the label {unknown[0]!r}, which is not in {classes!r}")
     return np.asarray(places)
+
+
+def read_signs(y: Array, classes: Array) -> Array:
+    """A target of ±1 for each class or label. Two classes have one, which is 1 for the second."""
+    if y.ndim == 2:
+        return np.where(np.ascontiguousarray(y) > 0, 1.0, -1.0)
+    labels = read_labels(y, classes)
+    if len(classes) == 2:
+        return 2.0 * labels - 1
+    return np.where(labels[:, None] == np.arange(len(classes)), 1.0, -1.0)
+
+
+def likeliest(classes: Array, scores: Array) -> Array:
+    chosen = (scores > 0).astype(np.intp) if scores.ndim == 1 else scores.argmax(axis=1)
+    return np.asarray(classes[chosen])
 
 
 def class_factors(

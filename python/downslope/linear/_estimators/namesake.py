@@ -4,6 +4,8 @@ Each is a subclass of its namesake, so it has the arguments, defaults, checks an
 installed scikit-learn. It replaces `fit`, and says in `_recipe` what its arguments mean.
 """
 
+import inspect
+from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 from weakref import WeakKeyDictionary
 
@@ -13,10 +15,10 @@ from sklearn.base import ClassifierMixin
 
 from downslope._engine.checks import Array
 from downslope.linear._estimators import inputs as reading
-from downslope.linear._estimators.base import Drafted
+from downslope.linear._estimators.fitted import Estimator
 from downslope.linear._estimators.inputs import Inputs
-from downslope.linear._problem.losses import Loss
-from downslope.linear._problem.penalty import Penalty
+from downslope.linear._problem.losses import Loss, alone
+from downslope.linear._problem.penalty import ElasticNet, Penalty
 from downslope.linear._problem.problem import Problem
 from downslope.linear._solvers import costs
 from downslope.linear._solvers.base import Start
@@ -33,6 +35,8 @@ _SHARE_OF_TOL, _TIGHT_AIM = 1e-2, 1e-8
 # of, and it aims at the second number.
 _CHEAP_PASS, _CHEAP_AIM = 3, 1e-12
 DEFAULT_MAX_ITER = 1000  # For a class that has no limit of its own.
+# What `penalty` means for `l1_ratio`.
+L1_RATIOS = {"l1": 1.0, "l2": 0.0}
 
 _PLAIN_TYPES = {type(None), bool, int, float, str}
 # For each class, the names of its arguments, and the last plain values that have passed the check.
@@ -52,11 +56,24 @@ class Recipe(NamedTuple):
 
 def plain_penalty(shape: tuple[int, int], positive: bool) -> Penalty:
     """Of no strength as yet."""
-    return Penalty(shape, 0, 0, None, NonNegative() if positive else None)
+    return ElasticNet(shape, project=NonNegative() if positive else None)
 
 
-def effort_for(problem: Problem, tol: float, max_iter: int | None, random_state: Any) -> Effort:
-    aim = max(_SHARE_OF_TOL * tol, min(tol, _TIGHT_AIM))
+def penalized(problem: Problem, recipe: Recipe) -> Problem:
+    alpha = float(recipe.alpha) / (problem.weight_sum if recipe.of_sum else 1)
+    return problem.with_penalty(problem.penalty.at_strength(alpha, float(recipe.l1_ratio)))
+
+
+def effort_for(
+    problem: Problem,
+    tol: float,
+    max_iter: int | None,
+    random_state: Any,
+    *,
+    is_stochastic: bool = False,
+) -> Effort:
+    """A namesake that `is_stochastic` ends further from its optimum than `tol` says."""
+    aim = tol if is_stochastic else max(_SHARE_OF_TOL * tol, min(tol, _TIGHT_AIM))
     if costs.one_pass(problem) <= _CHEAP_PASS * costs.CALL:
         aim = min(aim, _CHEAP_AIM)
     # Without a seed the result still repeats, as that of scikit-learn's default solvers does.
@@ -64,14 +81,13 @@ def effort_for(problem: Problem, tol: float, max_iter: int | None, random_state:
     return Effort(tol, aim, DEFAULT_MAX_ITER if max_iter is None else max(max_iter, 1), seed)
 
 
-class Namesake(Drafted):
+class Namesake(Estimator):
     _takes_several_targets = False
     # What the subclass's namesake provides.
     _validate_params: Any
     get_params: Any
     fit_intercept: bool
-    coef_: Array
-    intercept_: Any
+    classes_: Array
     n_iter_: Any
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
@@ -84,11 +100,8 @@ class Namesake(Drafted):
         """
         draft = self._draft()
         draft._check_arguments()
-        options = {
-            "y_numeric": not isinstance(self, ClassifierMixin),
-            "multi_output": self._takes_several_targets,
-        }
-        draft._fit(inputs := reading.read(draft, X, y, sample_weight, **options))
+        draft._learn_classes((inputs := draft._read(X, y, sample_weight, None)).y)
+        draft._fit_inputs(inputs)
         if self.fit_intercept and inputs.y.ndim == 2:
             draft.intercept_ = np.atleast_1d(draft.intercept_)
         self._adopt(draft)
@@ -109,18 +122,60 @@ class Namesake(Drafted):
     def _recipe(self) -> Recipe:
         raise NotImplementedError
 
-    def _fit(self, inputs: Inputs) -> None:
-        recipe = self._recipe()
-        self._store([self._solve(self._problem(inputs, recipe.loss), recipe)])
+    def _read(self, X: Any, y: Any, sample_weight: Any, offset: Any, **options: Any) -> Inputs:
+        if offset is not None:
+            raise ValueError(f"{type(self).__name__} takes no offset")
+        options["y_numeric"] = not isinstance(self, ClassifierMixin)
+        options["multi_output"] = self._takes_several_targets
+        return reading.read(self, X, y, sample_weight, **options)
 
-    def _problem(self, inputs: Inputs, loss: Loss) -> Problem:
+    def _learn_classes(self, labels: Array) -> None:
         if isinstance(self, ClassifierMixin):
-            inputs, outputs = reading.encode_classes(inputs, self.classes_, self.class_weight)
-        else:
+            self.classes_ = reading.find_classes(labels)
+
+    def _fit_inputs(self, inputs: Inputs) -> None:
+        self._store_runs([self._solve(problem) for problem in self._problems(inputs)])
+
+    def _problems(self, inputs: Inputs) -> list[Problem]:
+        recipe = self._recipe()
+        return [penalized(self._problem(inputs, recipe.loss), recipe)]
+
+    def _encode(self, inputs: Inputs, loss: Loss) -> tuple[Inputs, int]:
+        """With the kernels' targets and the classes' weights; and the number of outputs."""
+        if not isinstance(self, ClassifierMixin):
             y, outputs = reading.read_targets(inputs.y, loss)
-            inputs = inputs._replace(y=y)
-        penalty = plain_penalty((outputs, inputs.data.columns), getattr(self, "positive", False))
-        return reading.make_problem(inputs, loss, penalty, self.fit_intercept)
+            return inputs._replace(y=y), outputs
+        encoded, outputs = reading.encode_classes(inputs, self.classes_, self.class_weight)
+        if loss.is_shift_invariant:  # A regression's loss reads no class numbers.
+            encoded = encoded._replace(y=reading.read_signs(inputs.y, self.classes_))
+        return encoded, outputs
+
+    def _penalty(self, shape: tuple[int, int]) -> Penalty:
+        return plain_penalty(shape, getattr(self, "positive", False))
+
+    def _problem(
+        self, inputs: Inputs, loss: Loss, total: Callable[[Any], Any] = alone, **options: bool
+    ) -> Problem:
+        """Its penalty has no strength as yet."""
+        inputs, outputs = self._encode(inputs, loss)
+        penalty = self._penalty((outputs, inputs.data.columns))
+        return reading.make_problem(inputs, loss, penalty, self.fit_intercept, total, **options)
+
+    def _against_the_rest(self, inputs: Inputs, loss: Loss) -> list[Problem]:
+        """Where classes are fitted one by one, each has its weight only in its own problem."""
+        class_weight = getattr(self, "class_weight", None)
+        if class_weight is None or len(self.classes_) == 2:
+            return [self._problem(inputs, loss)]
+        labels, penalty = reading.read_labels(inputs.y, self.classes_), (1, inputs.data.columns)
+        factors = reading.class_factors(class_weight, self.classes_, labels, inputs.weights)
+        problems = []
+        for k, factor in enumerate(factors):
+            weights = inputs.weights * np.where(labels == k, factor, 1)
+            own = inputs._replace(y=np.where(labels == k, 1.0, -1.0), weights=weights)
+            problems.append(
+                reading.make_problem(own, loss, self._penalty(penalty), self.fit_intercept)
+            )
+        return problems
 
     def _effort(self, problem: Problem) -> Effort:
         arguments = vars(self)
@@ -128,11 +183,11 @@ class Namesake(Drafted):
             problem, arguments["tol"], arguments.get("max_iter"), arguments.get("random_state")
         )
 
-    def _solve(self, problem: Problem, recipe: Recipe, start: Array | None = None) -> Run:
-        alpha = float(recipe.alpha) / (problem.weight_sum if recipe.of_sum else 1)
-        problem = problem.with_penalty(problem.penalty.at_strength(alpha, float(recipe.l1_ratio)))
-        if getattr(self, "warm_start", False):
-            start = reading.last_model(self, problem)
+    def _warm_start(self, problem: Problem) -> Array | None:
+        return reading.last_model(self, problem) if getattr(self, "warm_start", False) else None
+
+    def _solve(self, problem: Problem, start: Array | None = None) -> Run:
+        start = self._warm_start(problem) if start is None else start
         tol, aim, max_iter, seed = self._effort(problem)
         run = Run(problem, Start(start), aim, seed, choose("auto", problem, None, aim))
         with progress_bar(bool(getattr(self, "verbose", False)), None, "it") as advance_bar:
@@ -140,7 +195,7 @@ class Namesake(Drafted):
         run.warn_unless_within(tol, stacklevel=4)
         return run
 
-    def _store(self, runs: list[Run]) -> None:
+    def _store_runs(self, runs: list[Run]) -> None:
         """The runs' outputs follow each other."""
         w, b = map(
             np.concatenate, zip(*(run.problem.data.unpack(run.model) for run in runs), strict=True)
@@ -157,3 +212,10 @@ class Namesake(Drafted):
                 else 0.0
             )
             self.coef_ = self.coef_[0] if len(b) == 1 else self.coef_
+
+    def _namesake(self) -> Any:
+        return next(kind for kind in type(self).__mro__ if kind.__module__.startswith("sklearn."))
+
+    def _plain(self) -> Any:
+        kind = self._namesake()
+        return kind(**{name: getattr(self, name) for name in inspect.signature(kind).parameters})

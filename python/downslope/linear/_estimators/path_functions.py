@@ -9,6 +9,7 @@ from sklearn.utils.validation import check_X_y
 from downslope._engine.checks import Array, choice, flag, integer, number
 from downslope.linear._estimators import inputs as reading
 from downslope.linear._estimators.namesake import DEFAULT_MAX_ITER, effort_for, plain_penalty
+from downslope.linear._problem.block_penalties import MultiTask
 from downslope.linear._problem.data import Data
 from downslope.linear._problem.losses import SQUARED
 from downslope.linear._problem.problem import Problem
@@ -72,7 +73,8 @@ def enet_path(
     `return_n_iter`, the iterations.
 
     Args:
-        X, y: The features, dense or sparse, and one target. Centre both if you want an intercept.
+        X, y: The features, dense or sparse, and the targets. Centre both if you want an
+            intercept. Several targets get `MultiTaskElasticNet`'s penalty, and a first axis.
         alphas: Their values, or their number, which defaults to `n_alphas`. They then fall in equal
             ratios from the least at which all coefficients are zero, to `eps` times that.
         coef_init: Where the first fit starts. Each later one starts from the one before.
@@ -91,14 +93,12 @@ def enet_path(
     if not reading.is_clean(X, y):
         X, y = check_X_y(X, y, y_numeric=True, multi_output=True, **reading.ACCEPTED)
     targets, outputs = reading.read_targets(y, SQUARED)
-    if outputs > 1:
-        raise ValueError(
-            f"y has {outputs} targets, which scikit-learn would fit under one joint penalty. "
-            "That is not supported; take a path for each"
-        )
+    if outputs > 1 and positive:
+        raise ValueError("positive=True is not allowed for several targets")
     choice("selection", selection, ("cyclic", "random"))
     data, l1_ratio = Data(X), number("l1_ratio", l1_ratio, at_least=0, at_most=1)
     penalty = plain_penalty((1, data.columns), flag("positive", positive))
+    penalty = MultiTask((outputs, data.columns)) if outputs > 1 else penalty
     problem = reading.make_problem(
         reading.Inputs(data, targets, reading.read_weights(sample_weight, data.rows)),
         SQUARED,
@@ -107,24 +107,24 @@ def enet_path(
     )
     (grid,), start = alpha_grids(problem, alphas, n_alphas, eps, np.array([l1_ratio])), Start()
     if coef_init is not None:
-        if (first := reading.finite_values("coef_init", coef_init)).size != data.columns:
+        if (first := reading.finite_values("coef_init", coef_init)).size != outputs * data.columns:
             raise ValueError(
                 f"coef_init has shape {first.shape}, but X has {data.columns} features"
             )
-        start = Start(np.append(first, 0.0))
+        start = Start(data.pack(first.reshape(outputs, -1), np.zeros(outputs)))
     effort = effort_for(
         problem, number("tol", tol, at_least=0), integer("max_iter", max_iter), None
     )
     coefs, gaps, iterations = (
-        np.empty((len(grid), data.columns), data.X.dtype),
+        np.empty((len(grid), outputs, data.columns), data.X.dtype),
         np.empty(len(grid)),
         [],
     )
     with Paths(effort, len(grid), verbose) as paths:
         for k, run in enumerate(paths.follow(problem, grid, l1_ratio, start)):
-            coefs[k], gaps[k] = run.model[:-1], run.gap
+            coefs[k], gaps[k] = data.unpack(run.model)[0], run.gap
             iterations.append(run.iterations)
-    path = grid, coefs.T[None] if y.ndim == 2 else coefs.T, gaps
+    path = grid, np.moveaxis(coefs, 0, -1) if y.ndim == 2 else coefs[:, 0].T, gaps
     return (*path, iterations) if return_n_iter else path
 
 

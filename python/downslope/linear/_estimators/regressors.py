@@ -1,7 +1,7 @@
-"""The regressors with scikit-learn's names."""
+"""Ordinary, quantile and generalized linear regression, with scikit-learn's names."""
 
 import math
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import sklearn
@@ -12,12 +12,11 @@ from sklearn.utils.validation import check_is_fitted
 from downslope import _core
 from downslope._engine.checks import Array
 from downslope.linear._estimators import inputs as reading
+from downslope.linear._estimators.fitted import primed
 from downslope.linear._estimators.inputs import Inputs
 from downslope.linear._estimators.namesake import Namesake, Recipe, effort_for
-from downslope.linear._estimators.path_functions import enet_path, lasso_path
 from downslope.linear._problem import losses
 from downslope.linear._problem.problem import Problem
-from downslope.linear._solvers.driver import Run
 from downslope.linear._solvers.least_norm import least_norm_solution
 from downslope.linear._solvers.paths import Effort
 
@@ -26,90 +25,6 @@ _CUTS_AT_TOL = tuple(map(int, sklearn.__version__.split(".")[:2])) >= (1, 9)
 _LSQR_TOL = 1e-6  # scikit-learn's, in the releases in which `LinearRegression` has no `tol`.
 # For the classes whose namesakes are exact, and which have no tolerance to take over.
 _EXACT_TOL = 1e-6
-_RIDGE_CUTOFF = 1e-12  # Without a penalty. A singular value below this share is rounding error.
-
-
-class ElasticNet(Namesake, linear_model.ElasticNet):  # type: ignore[misc]
-    """Minimizes ½·mean(r²) + alpha·(l1_ratio·‖w‖₁ + ½(1 - l1_ratio)·‖w‖²) (Zou and Hastie, 2005).
-
-    The arguments and attributes are those of `sklearn.linear_model.ElasticNet`. `tol` bounds the
-    duality gap as a share of the objective. `precompute`, `selection` and `copy_X` change nothing.
-
-    Examples:
-        >>> ds.linear.ElasticNet(alpha=0.1).fit([[0], [1], [2]], [0, 1, 2]).coef_.round(3)
-        array([0.86])
-    """
-
-    _takes_several_targets = True
-    path = staticmethod(enet_path)
-
-    def fit(self, X: Any, y: Any, sample_weight: Any = None, check_input: bool = True) -> Self:
-        """As `Ridge.fit`. The input is always checked, whatever `check_input` says."""
-        return super().fit(X, y, sample_weight)
-
-    def _recipe(self) -> Recipe:
-        return Recipe(losses.SQUARED, self.alpha, self.l1_ratio)
-
-    def _store(self, runs: list[Run]) -> None:
-        super()._store(runs)
-        (run,), outputs = runs, runs[0].problem.outputs
-        # The targets share their iterations, and the gap of their sum bounds that of each.
-        self.dual_gap_ = run.gap if outputs == 1 else np.full(outputs, run.gap)
-        self.n_iter_ = run.iterations if outputs == 1 else [run.iterations] * outputs
-
-
-class Lasso(ElasticNet, linear_model.Lasso):  # type: ignore[misc]
-    """Minimizes ½·mean(r²) + alpha·‖w‖₁ (Tibshirani, 1996).
-
-    The arguments and attributes are those of `sklearn.linear_model.Lasso`. See `ElasticNet`.
-
-    Examples:
-        >>> ds.linear.Lasso(alpha=0.1).fit([[0, 1], [1, 1], [2, 1]], [0, 1, 2]).coef_.round(3)
-        array([0.85, 0.  ])
-    """
-
-    path = staticmethod(lasso_path)
-
-
-class Ridge(Namesake, linear_model.Ridge):  # type: ignore[misc]
-    """Minimizes Σr² + alpha·‖w‖² (Hoerl and Kennard, 1970).
-
-    The arguments and attributes are those of `sklearn.linear_model.Ridge`. `solver` and `copy_X`
-    change nothing, and `solver_` has one of `LinearRegressor`'s names.
-
-    Examples:
-        >>> ds.linear.Ridge(alpha=2).fit([[0], [1], [2]], [0, 1, 2]).coef_.round(3)
-        array([0.5])
-    """
-
-    _takes_several_targets = True
-
-    def _effort(self, problem: Problem) -> Effort:
-        # `tol` bounds a residual, and the objective's error is its square.
-        return effort_for(problem, self.tol**2, self.max_iter, self.random_state)
-
-    def _fit(self, inputs: Inputs) -> None:
-        problem = self._problem(inputs, losses.SQUARED)
-        alphas = reading.finite_values("alpha", self.alpha).ravel()
-        if len(alphas) not in (1, problem.outputs) or (alphas < 0).any():
-            raise ValueError(
-                f"alpha must be one number or {problem.outputs}, for the targets, and not negative"
-            )
-        parts = zip([problem] if len(alphas) == 1 else problem.binary_parts, alphas, strict=True)
-        models, names, iterations = zip(*(self._solve_part(*part) for part in parts), strict=True)
-        w, b = map(np.concatenate, zip(*map(problem.data.unpack, models), strict=True))
-        self._store_model(w, b, problem.data.X.dtype)
-        self.solver_, self.n_iter_ = names[0], np.full(problem.outputs, max(iterations))
-
-    def _solve_part(self, problem: Problem, alpha: float) -> tuple[Array, str | None, int]:
-        """The model, its solver and the iterations. Without a penalty, it is the shortest."""
-        start = None
-        if not (alpha or self.positive):
-            start, *_, is_solved = least_norm_solution(problem, _RIDGE_CUTOFF)
-            if is_solved:
-                return start, "direct", 1
-        run = self._solve(problem, Recipe(losses.SQUARED, alpha, of_sum=True), start)
-        return run.model, run.name, run.iterations
 
 
 class LinearRegression(Namesake, linear_model.LinearRegression):  # type: ignore[misc]
@@ -128,16 +43,19 @@ class LinearRegression(Namesake, linear_model.LinearRegression):  # type: ignore
     def _effort(self, problem: Problem) -> Effort:
         return effort_for(problem, _EXACT_TOL**2, None, None)
 
-    def _fit(self, inputs: Inputs) -> None:
+    def _recipe(self) -> Recipe:
+        return Recipe(losses.SQUARED, 0)
+
+    def _fit_inputs(self, inputs: Inputs) -> None:
         problem, data = self._problem(inputs, losses.SQUARED), inputs.data
         if self.positive:
-            model = self._solve(problem, Recipe(losses.SQUARED, 0)).model
+            model = self._solve(problem).model
         else:
             rounding = max(data.X.shape) * float(np.finfo(data.X.dtype).eps)
             cutoff = getattr(self, "tol", _LSQR_TOL) if _CUTS_AT_TOL or data.is_sparse else rounding
             model, values, rank, is_solved = least_norm_solution(problem, cutoff)
             if not is_solved:
-                model = self._solve(problem, Recipe(losses.SQUARED, 0), model).model
+                model = self._solve(problem, model).model
             if values is not None:
                 self.rank_ = rank
                 self.singular_ = (values * math.sqrt(problem.weight_sum)).astype(data.X.dtype)
@@ -195,6 +113,9 @@ class _Tweedie(Namesake):
             )
         loss = losses.SQUARED if link == "identity" else losses.TweedieLoss.of_power(power)
         return Recipe(loss, self.alpha, getattr(self, "l1_ratio", 0))
+
+    def _plain(self) -> Any:
+        return primed(super()._plain(), [1, 1])
 
     def predict(self, X: Any) -> Array:
         """The mean of the distribution for each row of X."""

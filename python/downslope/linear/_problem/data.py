@@ -12,8 +12,9 @@ from downslope._engine.lazy import lazy
 
 # Values below this can be squared and added up.
 LARGEST_VALUE = 1e150
-# With this many columns to an entry, sorting the entries costs less than a look at each column.
-_FEW_ENTRIES = 50
+# With this many columns to an entry, it pays to drop the empty ones. With the second number,
+# sorting the entries finds those sooner than a bit for each column does.
+_FEW_ENTRIES, _COLUMNS_TO_SORT = 50, 2000
 _FEW_COLUMNS = 2**16  # A look at so many costs less than building a sparse matrix.
 
 _MESSAGES = {
@@ -54,7 +55,7 @@ def _has_contiguous_rows(X: Array) -> bool:
     return bool(X.flags.aligned and (X.strides[1] == X.itemsize or X.shape[1] == 1))
 
 
-def _bind(X: Any) -> _core.Matrix:
+def bind(X: Any) -> _core.Matrix:
     """The rows of an array or a CSR matrix, or the columns of a CSC matrix."""
     if isinstance(X, np.ndarray):
         return _core.Matrix(X, None, None, *X.shape)
@@ -87,11 +88,11 @@ class Data:
         else:
             self.lies_by_column = not _has_contiguous_rows(X) and _has_contiguous_rows(X.T)
             X = X if self.lies_by_column or _has_contiguous_rows(X) else np.array(X, order="C")
-        self._view = _bind(X.T if self.lies_by_column and not self.is_sparse else X)
+        self._view = bind(X.T if self.lies_by_column and not self.is_sparse else X)
         if self._view.defect is _core.Defect.repeated_column:
             X = X.copy()
             X.sum_duplicates()
-            self._view = _bind(X)
+            self._view = bind(X)
         if self._view.defect is not _core.Defect.none:
             form, minor = ("CSC", "row") if self.lies_by_column else ("CSR", "column")
             raise ValueError(_MESSAGES[self._view.defect].format(form=form, minor=minor))
@@ -107,7 +108,7 @@ class Data:
     def by_row(self) -> _core.Matrix:
         if not self.lies_by_column:
             return self._view
-        return _bind(self.X.tocsr() if self.is_sparse else np.array(self.X, order="C"))
+        return bind(self.X.tocsr() if self.is_sparse else np.array(self.X, order="C"))
 
     @lazy
     def in_place(self) -> _core.Matrix:
@@ -120,7 +121,7 @@ class Data:
         """The transpose, for passes. Only a CSR matrix is copied."""
         if self.lies_by_column:
             return self._view
-        return _bind(self.X.tocsc()) if self.is_sparse else self._view.transposed()
+        return bind(self.X.tocsc()) if self.is_sparse else self._view.transposed()
 
     def take_columns(self, columns: Array) -> Any:
         """A copy of these columns, as a CSC matrix or an array in Fortran order."""
@@ -132,14 +133,10 @@ class Data:
         """Sparse rows without their empty columns, but for `kept` and the first; and the others."""
         part = (self.X if rows is None else self.X[rows]).tocsr()
         listed = np.concatenate([part.indices, np.asarray(kept, np.int64), [0]])
-        if _FEW_ENTRIES * len(listed) < self.columns:
+        if _COLUMNS_TO_SORT * len(listed) < self.columns:
             used, places = np.unique(listed, return_inverse=True)
         else:
-            is_used = np.zeros(self.columns, bool)
-            is_used[listed] = True
-            used, numbers = np.flatnonzero(is_used), np.empty(self.columns, part.indices.dtype)
-            numbers[used] = np.arange(len(used))
-            places = numbers[listed]
+            used, places = _core.renumber(listed, self.columns), listed
         arrays = part.data, places[: part.nnz].astype(part.indices.dtype, copy=False), part.indptr
         return Data(sparse.csr_array(arrays, (part.shape[0], len(used)))), used
 
@@ -210,41 +207,3 @@ class Data:
         total = np.zeros(outputs * (columns + 1))
         _core.add_transposed_product(matrix, np.require(factors, float, ["C", "A", "W"]), total)
         return total[:-outputs].reshape((outputs, columns), order=self.order)
-
-
-class WorkingColumns:
-    """Copies of the columns that a solver has asked for, in the order of its asking.
-
-    With `weights`, a float64 column that has an entry in every row is centred. Its mean may dwarf
-    its spread, which that of a column with a zero in it cannot.
-    """
-
-    def __init__(self, data: Data, weights: Array | None) -> None:
-        if data.is_sparse and max(data.rows, data.stored) >= 2**31:
-            raise ValueError("solver='cd' takes sparse data with fewer than 2³¹ rows and entries")
-        self._data, self._weights = data, weights if data.X.dtype == np.float64 else None
-        self.kernel = _core.WorkingSet()
-        self._places = np.zeros(data.columns, np.int64)  # From 1. The pages stay untouched at 0.
-        self.shifts = np.zeros(0)  # What has been subtracted from each copy.
-
-    def places(self, columns: Array) -> Array:
-        """Where the kernel has these columns."""
-        if len(new := columns[self._places[columns] == 0]):
-            self._places[new] = len(self.shifts) + 1 + np.arange(len(new))
-            self._add(self._data.take_columns(new))
-        return np.asarray(self._places[columns] - 1)
-
-    def _add(self, block: Any) -> None:
-        shifts, weights = np.zeros(block.shape[1]), self._weights
-        if self._data.is_sparse:
-            block.indices, block.indptr = (
-                packed(block.indices, np.int32),
-                packed(block.indptr, np.int32),
-            )
-            if weights is not None and (full := np.diff(block.indptr) == self._data.rows).any():
-                shifts = full * (block.T @ weights)
-                block.data -= np.repeat(shifts, np.diff(block.indptr))
-        elif weights is not None:
-            block -= (shifts := np.einsum("ij,i->j", block, weights))
-        self.kernel.extend(_bind(block if self._data.is_sparse else block.T))
-        self.shifts = np.concatenate([self.shifts, shifts])

@@ -22,7 +22,8 @@ def has_certificate(problem: Problem) -> bool:
     free = len(penalty.unpenalized)
     if free and (free > _MOST_UNPENALIZED or loss.couples_outputs or penalty.project is not None):
         return False
-    return loss.is_convex and penalty.is_separable and penalty.l1 + penalty.l2 > 0
+    is_convex = loss.is_convex and penalty.is_convex
+    return is_convex and penalty.is_separable and (penalty.has_ridge or penalty.threshold > 0)
 
 
 def feasible_duals(problem: Problem, slopes: Array) -> Array:
@@ -49,11 +50,7 @@ def dual_objectives(problem: Problem, duals: Array, correlations: Array) -> list
         )
         linear = 0.0 if offsets is None else float(np.einsum("i,ik,ik", part.weights, own, offsets))
         candidates = [
-            float(
-                part.total(
-                    scale * linear - part.targets.conjugates(own if scale == 1 else scale * own)
-                )
-            )
+            float(part.total(scale * linear - part.conjugates(own if scale == 1 else scale * own)))
             - part.penalty.conjugate(gradient, scale)
             for scale in part.penalty.dual_scales(gradient)
         ]
@@ -92,3 +89,13 @@ def _orthogonal_to(problem: Problem, basis: Array, slopes: Array) -> Array:
         np.array([factors.min(initial=0) < 0, factors.max(initial=1) - 1])
     )
     return np.zeros_like(slopes) if too_low else slopes * factors / (1 + excess)
+
+
+def stationarity(problem: Problem, w: Array, gradient: Array, level: Array) -> Array:
+    """For each output, the steepest slope left, in standard units. `level` has the intercepts'.
+
+    It stands in for the gap where there is none. Its square over twice the curvature is what a step
+    in one coefficient could still gain.
+    """
+    slopes = (problem.penalty.violations(w, gradient) / problem.units).max(axis=1)
+    return np.asarray(np.maximum(slopes, np.abs(level) * problem.fit_intercept))

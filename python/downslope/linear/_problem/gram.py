@@ -9,6 +9,7 @@ from downslope import _core
 from downslope._engine.checks import Array
 from downslope._engine.lazy import lazy
 from downslope.linear._problem.moments import TINY
+from downslope.linear._problem.penalty import least_subgradients
 from downslope.linear._problem.problem import Problem
 
 # The rounding error of an entry, as a share of the product of its two deviations.
@@ -34,6 +35,20 @@ def feature_means(problem: Problem) -> Array:
     if not problem.fit_intercept:
         return np.zeros(problem.data.columns)
     return problem.correlations(np.ones((problem.data.rows, 1))).ravel()
+
+
+def row_products(problem: Problem, scales: Array) -> Array:
+    """Σ scaleⱼ·xⱼ·xⱼᵀ over the centred features, with each row times the root of its weight."""
+    data, weights, roots = problem.data, problem.weights, np.sqrt(problem.weights)
+    none = np.zeros((data.columns, 0))
+    kernel = _core.cross_products(data.by_column, None, scales, None, (), none)[:-1, :-1]
+    if problem.fit_intercept:
+        levels = np.einsum("ij,j->i", kernel, weights)
+        kernel -= levels
+        kernel -= (levels - _core.dot(levels, weights))[:, None]
+    kernel = kernel * roots
+    kernel *= roots[:, None]
+    return np.asarray(kernel)
 
 
 def unit_diagonal(matrix: Array) -> tuple[Array, Array]:
@@ -145,10 +160,8 @@ class Gram:
         (l1, l2, lower, upper), sizes = terms.swapaxes(0, 1), np.abs(w)
         losses, scales = self.losses(w, gradients)
         objectives = losses + np.einsum("kj,kj->k", sizes, l1 + l2 / 2 * sizes)
-        smooth, deviations = gradients + l2 * w, self.deviations[: self.columns]
-        rising = np.where(w < upper, np.where(w < 0, l1, -l1) - smooth, 0)
-        falling = np.where(w > lower, np.where(w > 0, l1, -l1) + smooth, 0)
-        slopes = np.maximum(np.maximum(rising, falling), 0)
+        deviations = self.deviations[: self.columns]
+        slopes = least_subgradients(w, gradients + l2 * w, l1, lower, upper)
         slopes += np.multiply.outer(GRAM_ROUNDING * scales, deviations)
         by_l1 = (slopes * sizes).sum(axis=1) + objectives * (slopes / (l1 + TINY)).max(axis=1)
         by_curvature = (slopes**2 / (l2 + least * deviations**2 + TINY)).sum(axis=1) / 2

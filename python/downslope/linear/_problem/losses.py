@@ -86,6 +86,15 @@ class Loss:
         """The curvature, as a step of the size of the scores feels it."""
         return min(self.max_curvature, self.max_slope / self.score_scale(target_size))
 
+    @property
+    def has_dispersion(self) -> bool:
+        """Whether the variance of y has a factor that the data must tell."""
+        return False
+
+    def information(self, seen: Observations, scores: Array, curvatures: Array) -> Array:
+        """What the curvatures are expected to be, at these scores."""
+        return curvatures
+
     def hessian_diagonal(self, slopes: Array, curvatures: Array | None) -> Array:
         assert curvatures is not None
         return curvatures
@@ -118,6 +127,13 @@ class ResidualLoss(Loss):
 
     def score_scale(self, target_size: float) -> float:
         return target_size
+
+    @property
+    def has_dispersion(self) -> bool:
+        return True
+
+    def information(self, seen: Observations, scores: Array, curvatures: Array) -> Array:
+        return np.broadcast_to(seen.mean(curvatures), curvatures.shape)
 
 
 class TweedieLoss(Loss):
@@ -153,6 +169,13 @@ class TweedieLoss(Loss):
 
     def magnitudes(self, seen: Observations) -> Array:
         return seen.y
+
+    @property
+    def has_dispersion(self) -> bool:
+        return self.parameter != 1
+
+    def information(self, seen: Observations, scores: Array, curvatures: Array) -> Array:
+        return np.asarray(np.exp((2 - self.parameter) * scores))
 
     def null_intercepts(self, seen: Observations) -> Any:
         """These make the mean prediction equal to the mean target."""
@@ -209,6 +232,7 @@ LOGISTIC = Loss("logistic", 0.25)
 SOFTMAX = SoftmaxLoss("softmax", 0.5)
 HINGE = Loss("hinge", math.inf, has_margin=True)
 SQUARED_HINGE = Loss("squared_hinge", 2, math.inf, has_margin=True)
+MODIFIED_HUBER = Loss("modified_huber", 2, 4, has_margin=True)
 SQUARED = ResidualLoss("squared", 1, math.inf)
 
 
@@ -222,6 +246,10 @@ def huber(epsilon: float) -> Loss:
 
 def epsilon_insensitive(epsilon: float) -> Loss:
     return ResidualLoss("epsilon_insensitive", math.inf, 1, epsilon)
+
+
+def squared_epsilon_insensitive(epsilon: float) -> Loss:
+    return ResidualLoss("squared_epsilon_insensitive", 2, math.inf, epsilon)
 
 
 def quantile(level: float) -> Loss:

@@ -42,8 +42,11 @@ class Problem:
         self.weights, self.total, self.mean = self.seen.weights, self.seen.total, self.seen.mean
         self.gram: Any = None  # See `Gram.of`.
         self.is_distributed = self.total is not alone
-        # Whether it is several problems that share only their features.
-        self.is_split = self.outputs > 1 and not self.loss.couples_outputs
+
+    @property
+    def is_split(self) -> bool:
+        """Whether it is several problems that share only their features."""
+        return self.outputs > 1 and not (self.loss.couples_outputs or self.penalty.couples_outputs)
 
     # Related problems
 
@@ -125,13 +128,19 @@ class Problem:
                 float(self.total(_core.cross_entropy(labels, scores, self.weights, 1, None)))
             ], slopes
         slopes, unused = np.empty(scores.shape, order="F"), np.empty(self.data.rows)
+        parts = self.binary_parts if self.outputs > 1 else [self]
         losses = [
-            float(
-                self.total(part.targets.evaluate(np.ascontiguousarray(own), slopes[:, k], unused))
-            )
-            for k, ((_, part), own) in enumerate(zip(self.parts, scores.T, strict=True))
+            float(self.total(part.targets.evaluate(np.ascontiguousarray(own), out, unused)))
+            for part, own, out in zip(parts, scores.T, slopes.T, strict=True)
         ]
-        return losses, slopes
+        return losses if self.is_split else [sum(losses)], slopes
+
+    def conjugates(self, duals: Array) -> float:
+        """The weighted sum of the loss's conjugates, on this rank."""
+        if self.outputs == 1 or self.loss.couples_outputs:
+            return self.targets.conjugates(duals)
+        parts = zip(self.binary_parts, duals.T, strict=True)
+        return sum(part.conjugates(np.ascontiguousarray(own)) for part, own in parts)
 
     def correlations(self, slopes: Array) -> Array:
         """The gradient of the data term in the coefficients, where the loss has these slopes."""
@@ -258,13 +267,12 @@ class Problem:
     @lazy
     def features(self) -> tuple[Any, ...]:
         """As the second-order kernels take them."""
-        l2 = self.penalty.by_feature(self.penalty.l2)
-        return self.fit_intercept, *self.centre, self.means, self.spread, l2
+        return self.fit_intercept, *self.centre, self.means, self.spread, self.penalty.ridge
 
     @lazy
     def leverage(self) -> Array:
         """Each row's squared norm in standard units. Rare features and outliers raise it."""
-        squares = self.spread + self.penalty.by_feature(self.penalty.l2) / self.typical_curvature
+        squares = self.spread + self.penalty.ridge / self.typical_curvature
         norms = self.data.in_place.row_norms(
             1 / np.where(squares > TINY, squares, math.inf), self.means
         )

@@ -40,6 +40,10 @@ def choose(
 ) -> list[Stage]:
     """`minibatches` are the settings for a rule. `fits` is the length of the problem's path."""
     _check(name, problem)
+    if not problem.penalty.is_polyhedral:
+        return [_on_working_sets(problem, math.inf)]
+    if problem.is_distributed:
+        return _newton(problem, tol)
     if minibatches is not None:
         first = Stage(minibatches.rule, partial(Minibatch, settings=minibatches))
         exact = _automatic(problem, tol, fits) if problem.penalty.is_separable else []
@@ -58,6 +62,13 @@ def choose(
 
 def _check(name: str, problem: Problem) -> None:
     loss, penalty = problem.loss, problem.penalty
+    if not (penalty.is_polyhedral or name in ("auto", "cd")):
+        raise ValueError(
+            f"solver={name!r} cannot take {penalty.name}; use solver='auto' or 'cd', without lr, "
+            "batch_size or average"
+        )
+    if not (penalty.is_convex or loss.is_smooth):
+        raise ValueError(f"{penalty.name} needs a loss without kinks")
     if name == "dual" and not loss.has_dual_step:
         raise ValueError(
             "solver='dual' has no step for the Poisson, gamma and Tweedie losses; use solver='auto'"
@@ -80,17 +91,17 @@ def _automatic(problem: Problem, tol: float, fits: int) -> list[Stage]:
         return [Stage("direct", Direct), *_newton(problem, tol)]
     newton = min(estimates.newton(problem, tol), estimates.interior(problem))
     firsts: list[Stage] = []
-    if problem.penalty.l1 or (problem.loss.is_quadratic and not problem.penalty.is_smooth):
+    if problem.penalty.threshold or (problem.loss.is_quadratic and not problem.penalty.is_smooth):
         firsts = _coordinates(problem, fits, newton)
     elif direct < newton:
         firsts, newton = [Stage("direct", Direct)], direct
-    if not problem.penalty.l1 and estimates.dual(problem, tol, newton) < newton:
+    if not problem.penalty.threshold and estimates.dual(problem, tol, newton) < newton:
         firsts = [*_duals(problem, newton), *firsts]
     return [*firsts, *_newton(problem, tol)]
 
 
 def paths_use_gram(problem: Problem, fits: int) -> bool:
-    if not problem.loss.is_quadratic:
+    if not (problem.loss.is_quadratic and problem.penalty.is_polyhedral):
         return False
     return estimates.coordinates_on_gram(problem, fits) < estimates.coordinates(problem, fits)
 
@@ -102,9 +113,13 @@ def _coordinates(problem: Problem, fits: int, rival: float) -> list[Stage]:
         stages, rival = [Stage("cd", CoordinatesOnGram)], on_gram
     if estimates.coordinates(problem, fits) >= rival:
         return stages
+    return [_on_working_sets(problem, rival), *stages]
+
+
+def _on_working_sets(problem: Problem, budget: float) -> Stage:
     is_apart = problem.is_split and needs_smoothing(problem)
-    build = partial(CoordinateDescent, budget=rival / (problem.outputs if is_apart else 1))
-    return [Stage("cd", partial(Separately, build=build) if is_apart else build), *stages]
+    build = partial(CoordinateDescent, budget=budget / (problem.outputs if is_apart else 1))
+    return Stage("cd", partial(Separately, build=build) if is_apart else build)
 
 
 def _duals(problem: Problem, budget: float) -> list[Stage]:

@@ -5,6 +5,7 @@
 
 import numpy as np
 
+from downslope import _core
 from downslope.linear._problem.problem import Problem
 
 CALL = 10_000  # The Python around a kernel.
@@ -16,9 +17,12 @@ _SCATTERED_PRODUCT = 1.0  # In the Gram matrix of sparse rows.
 _MATRIX_ENTRY = 4  # Clearing, centring, scaling and copying it.
 _EIGENVALUE_PRODUCT = 0.25
 _DENSE_SWEEP, _SPARSE_SWEEP = 5, 20  # For an entry, over about ten sweeps.
+_GRAM_SWEEPS = 10  # The same, for an entry of a matrix.
 _CACHE_MISS = 8  # One of several that are under way together.
 _CACHED_COEFFICIENTS = 2**17  # They fill the second cache.
 _COPIED_ENTRY = 3  # Into the other layout.
+# A thread that has this many entries adds this much speed, until the memory is the limit.
+_ENTRIES_OF_THREAD, _GAIN_OF_THREAD, _MOST_SPEEDUP = 2**18, 0.5, 8
 
 # Matrices of the features may have this many entries, which take 130 MB, or this share of the data.
 _MOST_ENTRIES, _SHARE_OF_DATA = 2**24, 1 / 4
@@ -89,3 +93,23 @@ def sweeps(problem: Problem, entries: float) -> float:
         * each
         * (1 if problem.loss.is_quadratic else 5 if problem.loss.couples_outputs else 2)
     )
+
+
+def gram_sweeps(side: int, rows: float) -> float:
+    """Of coordinate descent on a matrix, for one output. No more features enter than are rows."""
+    return _GRAM_SWEEPS * side * min(side, rows)
+
+
+def working_gram_pays(problem: Problem, features: np.typing.NDArray[np.int64]) -> bool:
+    """Whether to take the Gram matrix of a working set, and not sweep its columns."""
+    side, rows, entries = len(features), problem.data.rows, entries_of(problem, features)
+    tasks = problem.outputs if problem.penalty.couples_outputs else 1
+    cost = products(problem, rows, side + tasks, entries / rows) + tasks * gram_sweeps(side, rows)
+    each = _SPARSE_SWEEP if problem.data.is_sparse else _DENSE_SWEEP
+    return can_hold(problem, side**2) and 10 * CALL + cost < tasks * entries * each
+
+
+def speedup(problem: Problem) -> float:
+    """Of a pass on all threads. Work that runs on one counts this many times."""
+    threads = min(_core.thread_count(), 1 + problem.stored // _ENTRIES_OF_THREAD)
+    return float(min(1 + _GAIN_OF_THREAD * (threads - 1), _MOST_SPEEDUP))

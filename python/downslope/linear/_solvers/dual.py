@@ -44,7 +44,7 @@ _CROWDED_CONDITION = 0.2
 
 def condition_number(problem: Problem) -> float:
     """Of the dual, for each row: about the epochs that it takes to cut the gap by a factor of e."""
-    if (l2 := problem.penalty.weakest_l2) == 0:
+    if (l2 := problem.penalty.least_ridge) == 0:
         return math.inf
     if problem.fit_intercept or problem.data.lies_by_column or problem.is_distributed:
         _, mean, variance = problem.moments
@@ -56,7 +56,7 @@ def condition_number(problem: Problem) -> float:
 
 def may_be_separable(problem: Problem) -> bool:
     is_wide = problem.weighted_rows <= _ROWS_PER_FEATURE * problem.data.columns
-    return is_wide and problem.penalty.l2 > 0
+    return is_wide and problem.penalty.has_ridge
 
 
 def needs_proximal(problem: Problem) -> bool:
@@ -129,15 +129,13 @@ class Dual(Solver):
         problem, penalty, count = self.problem, self.problem.penalty, len(self._rows)
         self._means, self._centred = problem.centre
         self._proximal: Array | None = None
-        self._inverse_l2, self._norms = (
-            np.array([1 / (penalty.l2 or 1)]),
-            problem.data.by_row.squared_norms,
-        )
-        is_proximal = penalty.weakest_l2 == 0 if is_plain else needs_proximal(problem)
-        self._is_uniform = not is_proximal and penalty.l1 == 0 and penalty.factors is None
-        self._l1 = None if self._is_uniform else penalty.by_feature(penalty.l1)
+        self._inverse_l2 = np.array([1 / (penalty.least_ridge or 1)])
+        self._norms = problem.data.by_row.squared_norms
+        is_proximal = penalty.least_ridge == 0 if is_plain else needs_proximal(problem)
+        self._is_uniform = not is_proximal and penalty.is_smooth and penalty.is_uniform
+        self._l1 = None if self._is_uniform else penalty.kinks
         if is_proximal:
-            per_row, l2 = float(problem.moments.presence.sum()), penalty.by_feature(penalty.l2)
+            per_row, l2 = float(problem.moments.presence.sum()), penalty.ridge
             wanted = (
                 problem.moments.entry_squares(self._means)
                 * problem.typical_curvature
@@ -148,7 +146,7 @@ class Dual(Solver):
             quadratic = np.where(l2 > 0, l2, quadratic) if is_plain else quadratic
             self._inverse_l2, self._proximal = 1 / quadratic, quadratic - l2
         elif not self._is_uniform:
-            self._inverse_l2 = 1 / penalty.by_feature(penalty.l2)
+            self._inverse_l2 = 1 / penalty.ridge
         if not self._is_uniform or len(self._centred):
             scales = np.ones(problem.data.columns) if self._is_uniform else self._inverse_l2
             self._norms = problem.data.by_row.row_norms(scales, self._means)
@@ -271,7 +269,7 @@ class Dual(Solver):
         if self._is_certified:
             # Without a centre, the iterate is the sum of the rows, and no pass is needed.
             is_known = self._is_uniform and not problem.fit_intercept
-            known = problem.data.unpack(model)[0] * -problem.penalty.l2 if is_known else None
+            known = problem.data.unpack(model)[0] / -self._inverse_l2[0] if is_known else None
             self._bound = max(self._bound, lower_bound(problem, self._duals, known))
             self.gap = max(self.objective - self._bound, 0.0)
             remaining = self.error = problem.error(self.gap, self.objective)

@@ -19,13 +19,11 @@ _NEWTON_ITERATIONS, _NEWTON_PASSES, _FEWEST_PASSES = 6, (15, 6, 3), 2.5
 _SMOOTHING_ROUNDS = 20
 _SHARP_ENVELOPES = 4  # And more on a diagonal, which cannot follow the few rows that then count.
 _INTERIOR_ITERATIONS, _INTERIOR_PASSES, _INTERIOR_ROW = 20, 4, 50
-# An epoch reads the rows out of order, and then measures the gap.
-_DUAL_PASSES, _DUAL_ROW = 2, 80
+_DUAL_ROW = 60  # An epoch reads the rows out of order, and then measures the gap.
 # On top of an epoch for each digit, it takes this many for each unit of the condition number.
 _EPOCHS_IF_SMOOTH, _EPOCHS_WITH_KINKS = 0.6, 1
 _WORKING_SETS, _WORKING_SETS_ON_PATH = 3, 2
 _USUAL_DIGITS = 4  # With blocks, the last ones take few passes.
-_GRAM_SWEEPS = 10  # Their cost for each entry of the matrix.
 
 
 def _gram(problem: Problem, fits: int) -> float:
@@ -40,17 +38,15 @@ def direct(problem: Problem, fits: int) -> float:
         return math.inf
     if rows >= columns:
         return _gram(problem, fits) + costs.cholesky(columns)
-    if not (problem.penalty.weakest_l2 and costs.can_hold(problem, rows**2)):
+    if not (problem.penalty.least_ridge and costs.can_hold(problem, rows**2)):
         return math.inf
     kernel = costs.products(problem, columns, rows, problem.stored / columns)
     return kernel + costs.cholesky(rows) + 4 * costs.one_pass(problem)
 
 
 def coordinates_on_gram(problem: Problem, fits: int) -> float:
-    columns = problem.data.columns
-    return _gram(problem, fits) + problem.outputs * _GRAM_SWEEPS * columns * min(
-        columns, problem.data.rows
-    )
+    sweeps = costs.gram_sweeps(problem.data.columns, problem.data.rows)
+    return _gram(problem, fits) + problem.outputs * sweeps
 
 
 def coordinates(problem: Problem, fits: int) -> float:
@@ -98,9 +94,10 @@ def interior(problem: Problem) -> float:
 
 
 def dual_epoch(problem: Problem) -> float:
-    return problem.outputs * (
-        _DUAL_PASSES * costs.one_pass(problem, 1) + _DUAL_ROW * problem.data.rows + 3 * _ITERATION
-    )
+    """Its steps take one thread for each output."""
+    one_pass, idle = costs.one_pass(problem, 1), max(costs.speedup(problem) / problem.outputs, 1)
+    steps = one_pass + _DUAL_ROW * problem.data.rows
+    return problem.outputs * (idle * steps + one_pass + 3 * _ITERATION)
 
 
 def dual(problem: Problem, tol: float, rival: float) -> float:

@@ -13,10 +13,8 @@ from downslope.linear._solvers.base import ROUNDING, Solver, Start
 # own gap is taken this far below the tolerance, but not into its rounding errors.
 _BEYOND_TOLERANCE, _LEAST_AIM = 1e-3, 1e-13
 _MARGIN = 100  # For the estimate of what the imbalance of the dual variables costs.
-_STALLED, _PATIENCE = (
-    0.95,
-    8,
-)  # It gives up after so many steps that each leave that much of the gap.
+# It gives up after so many steps that each leave that much of the gap.
+_PATIENCE, _STALLED = 8, 0.95
 _WIDEST_START = 1e8  # Times the typical residual, of which half the digits then remain.
 _SINGULAR = 1e-11  # An eigenvalue, with a diagonal of ones, that may owe much to rounding.
 
@@ -32,13 +30,10 @@ class Interior(Solver):
         if values is not None:
             full = problem.mean(np.abs(values - problem.target_mean))
             scale = min(max(scale, full), _WIDEST_START * scale)
-        l1 = problem.penalty.by_feature(problem.penalty.l1)
+        l1 = problem.penalty.kinks
         self._method = _core.InteriorPoint(problem.term, problem.features, l1, self.model, scale)
-        self._aim, self._own_gap, self._stalls = (
-            max(_BEYOND_TOLERANCE * tol, _LEAST_AIM),
-            math.inf,
-            0,
-        )
+        self._aim = max(_BEYOND_TOLERANCE * tol, _LEAST_AIM)
+        self._own_gap, self._stalls = math.inf, 0
 
     def advance(self) -> None:
         before = self._own_gap
@@ -50,16 +45,15 @@ class Interior(Solver):
 
     @property
     def may_be_singular(self) -> bool:
+        if self.error > self.tol:
+            return True
         problem, none = self.problem, np.empty((self.problem.data.rows, 0))
         products = _core.cross_products(
             problem.data.in_place, None, problem.weights, *problem.centre, none
         )
         varies = np.append(problem.spread > 0, problem.fit_intercept)
         products = np.ascontiguousarray(products[varies][:, varies])
-        return (
-            self.error > self.tol
-            or _core.solve_positive(products, np.empty((0, len(products)))) < _SINGULAR
-        )
+        return _core.solve_positive(products, np.empty((0, len(products)))) < _SINGULAR
 
     def _finish(self) -> None:
         problem, self.done, self.duals = self.problem, True, np.empty(self.problem.data.rows)

@@ -7,7 +7,13 @@ import numpy as np
 from downslope import _core
 from downslope._engine.checks import Array
 from downslope.linear._problem.duality import has_certificate
-from downslope.linear._problem.gram import WELL_CONDITIONED, Gram, centred_targets, feature_means
+from downslope.linear._problem.gram import (
+    WELL_CONDITIONED,
+    Gram,
+    centred_targets,
+    feature_means,
+    row_products,
+)
 from downslope.linear._problem.problem import Problem
 from downslope.linear._solvers.base import ROUNDING, Solver, Start
 
@@ -67,8 +73,11 @@ class CoordinatesOnGram(_OnGram):
     def advance(self) -> None:
         gram, terms, before, have_ended = self._gram, self._terms(), self.objective, True
         for k, (w, gradient) in enumerate(zip(self._w, self._gradients, strict=True)):
-            negligible = negligible_gain(gram, self.problem.penalty.l1, self.tol, k)
-            have_ended &= _core.descend_on_matrix(gram.matrix, gradient, terms[k], 0, negligible, w)
+            negligible = negligible_gain(gram, self.problem.penalty.threshold, self.tol, k)
+            kernel = _core.PenaltyTerms(terms[k])
+            have_ended &= _core.descend_on_matrix(gram.matrix, gradient, kernel, 0, negligible, w)[
+                0
+            ]
         self._take(self._w, self._gradients, terms)
         is_idle = before - self.objective <= ROUNDING * self.objective
         self.done = self.error <= self.tol or (have_ended and is_idle)
@@ -79,7 +88,7 @@ class Direct(_OnGram):
 
     def advance(self) -> None:
         problem, self.done = self.problem, True
-        is_wide = problem.data.columns > problem.data.rows and problem.penalty.weakest_l2 > 0
+        is_wide = problem.data.columns > problem.data.rows and problem.penalty.least_ridge > 0
         is_reliable = self._solve_by_rows() if is_wide else self._solve_by_features()
         if self.error > max(self.tol, ROUNDING) and not is_reliable:
             self._check()
@@ -93,22 +102,15 @@ class Direct(_OnGram):
         if not (least := _core.solve_positive(matrix, w)):
             w[...] = 0
         del matrix
-        if not self.problem.penalty.l2:
+        if not self.problem.penalty.has_ridge:
             gram.least_eigenvalue = least
         self._take(w, gram.gradients(w, gram.mixed), terms)
         return least > WELL_CONDITIONED
 
     def _solve_by_rows(self) -> bool:
-        problem, data, weights = self.problem, self.problem.data, self.problem.weights
-        inverse_l2, roots = 1 / problem.penalty.by_feature(problem.penalty.l2), np.sqrt(weights)
-        none, means = np.zeros((data.columns, 0)), feature_means(problem)
-        kernel = _core.cross_products(data.by_column, None, inverse_l2, None, (), none)[:-1, :-1]
-        if problem.fit_intercept:
-            levels = np.einsum("ij,j->i", kernel, weights)
-            kernel -= levels
-            kernel -= (levels - _core.dot(levels, weights))[:, None]
-        kernel = kernel * roots
-        kernel *= roots[:, None]
+        problem, data, inverse_l2 = self.problem, self.problem.data, 1 / self.problem.penalty.ridge
+        kernel, means = row_products(problem, inverse_l2), feature_means(problem)
+        roots = np.sqrt(problem.weights)
         kernel.flat[:: data.rows + 1] += 1
         solution = np.multiply(centred_targets(problem).T, roots, order="C")
         if not (least := _core.solve_positive(kernel, solution)):

@@ -59,8 +59,8 @@ class _Smooth(solve.Problem):
         self.problem, self.smoothing, self._system = problem, smoothing, system
         self.domain, penalty = solve.Domain((problem.size,), None, 0), problem.penalty
         if not penalty.is_smooth:
-            factors = np.broadcast_to(penalty.by_feature(1.0), penalty.shape)
-            self.domain.l1, self.domain.plain = penalty.l1, False
+            factors = np.broadcast_to(penalty.kinks, penalty.shape)
+            self.domain.l1, self.domain.plain = float(penalty.threshold > 0), False
             self.domain.l1_factors = problem.data.pack(factors, np.zeros(problem.outputs))
             self.domain.lower, self.domain.upper = problem.bounds
 
@@ -71,9 +71,7 @@ class _Smooth(solve.Problem):
         loss = problem.term.loss(
             x, sums, None, slopes, curvatures, self.smoothing.parameter, self.smoothing.multipliers
         )
-        value = float(problem.total(loss)) + problem.penalty.value(
-            problem.data.unpack(x)[0], l1=False
-        )
+        value = float(problem.total(loss)) + problem.penalty.ridge_value(problem.data.unpack(x)[0])
         gradient = problem.total(sums)
         # With an intercept, the gap needs those of other slopes.
         correlations = None if problem.fit_intercept else problem.data.unpack(gradient)[0].copy("K")
@@ -237,7 +235,7 @@ class Newton(Solver):
     def _may_close_the_gap(self, remaining: float, allowed: float) -> bool:
         """Measuring the gap takes up to a pass of its own."""
         problem, penalty = self.problem, self.problem.penalty
-        if self._smoothing.parameter or not (penalty.is_smooth and penalty.weakest_l2):
+        if self._smoothing.parameter or not (penalty.is_smooth and penalty.least_ridge):
             return remaining <= _NEARLY_THERE * allowed
         # The gap of a ridge penalty is the squared gradient over twice its strength.
         (w, b), l2 = problem.data.unpack(self._point.gradient), problem.features[-1]

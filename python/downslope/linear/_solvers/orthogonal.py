@@ -12,6 +12,7 @@ from scipy import linalg
 
 from downslope._engine.checks import Array
 from downslope.linear._problem.data import Data
+from downslope.linear._problem.penalty import ElasticNet
 from downslope.linear._problem.problem import Problem
 from downslope.linear._solvers.base import Build, Solver, Start
 
@@ -24,7 +25,7 @@ _DEPENDENT = 1e-12  # A singular value below this share of the largest is the da
 
 def affords_a_basis(problem: Problem) -> bool:
     penalty, entries = problem.penalty, problem.data.rows * problem.data.columns
-    is_free = penalty.is_smooth and penalty.l2 == 0 and not problem.is_distributed
+    is_free = penalty.is_smooth and not penalty.has_ridge and not problem.is_distributed
     return is_free and entries <= _MOST_ENTRIES and entries * problem.data.columns <= _MOST_WORK
 
 
@@ -68,9 +69,7 @@ class ThenOnBasis(Solver):
             Data(features @ (directions / values).T),
             directions / values / units,
         )
-        penalty = dataclasses.replace(
-            problem.penalty, shape=(problem.outputs, data.columns), factors=None
-        )
+        penalty = ElasticNet((problem.outputs, data.columns))
         start = Start(
             data.pack((w * units) @ (directions * values).T, b + w @ self._means), self.duals
         )

@@ -121,7 +121,9 @@ class Paths:
         for k, own in enumerate(terms):
             if self._is_over:
                 return
-            _core.descend_on_matrix(gram.matrix, gradient, own, 0, negligible, w)
+            _core.descend_on_matrix(
+                gram.matrix, gradient, _core.PenaltyTerms(own), 0, negligible, w
+            )
             models[k, :-1], gradients[k] = w, gradient
         models[:, -1] = gram.intercepts(models[:, :-1])
         with np.errstate(all="ignore"):

@@ -50,7 +50,7 @@ class Plan:
             cheap = _CHEAP_BLOCKS
         self.first = self.after(0)
         # Only a block can choose the support well.
-        if (cost := self.cost(self.first)) > _CHEAP_BLOCKS and not problem.penalty.l1:
+        if (cost := self.cost(self.first)) > _CHEAP_BLOCKS and not problem.penalty.threshold:
             self.first = 0
         elif self.first and self.cost(rows) <= max(cheap, cost):
             self.first = rows
@@ -151,7 +151,8 @@ class Preconditioner:
         """After `prepare`, get ready to solve for the coefficients that `free` marks."""
         problem = self._problem
         if not self.has_blocks:
-            share = _SPARSE_DIAGONAL_SHARE if problem.data.is_sparse and problem.penalty.l2 else 1
+            is_overrated = problem.data.is_sparse and problem.penalty.has_ridge
+            share = _SPARSE_DIAGONAL_SHARE if is_overrated else 1
             self.system.use_diagonal(self._weights, share, self._damping, free)
         elif self._keeps_blocks:
             self.system.factorize(self._damping, free)
@@ -165,7 +166,12 @@ class Preconditioner:
             terms, new = problem.penalty.terms(k, np.arange(len(means))), w[k].copy()
             terms[1] = 0  # The block holds the L2 term.
             _core.descend_on_matrix(
-                hessian, slopes[k] - b[k] * means, terms, _PROXIMAL_REDUCTION, 0, new
+                hessian,
+                slopes[k] - b[k] * means,
+                _core.PenaltyTerms(terms),
+                _PROXIMAL_REDUCTION,
+                0,
+                new,
             )
             change[k] = new = new - w[k]
             shift[k] = (-b[k] / weight - _core.dot(new, means)) * problem.fit_intercept

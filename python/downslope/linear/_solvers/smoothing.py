@@ -21,7 +21,8 @@ _SHARPENING, _LEAST_SMOOTHING = 4, 1e-9
 
 def needs_smoothing(problem: Problem) -> bool:
     loss = problem.loss
-    return loss.has_dual_step and loss.max_curvature > _SHARP * problem.typical_curvature
+    can_smooth = loss.has_dual_step and problem.penalty.is_convex
+    return can_smooth and loss.max_curvature > _SHARP * problem.typical_curvature
 
 
 class Smoothing:

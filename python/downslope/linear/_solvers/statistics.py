@@ -53,20 +53,15 @@ class Statistics:
         if (values := problem.loss.magnitudes(problem.seen)) is not None:
             self.deviation_sum += mass * problem.mean(np.abs(values - self.target_sum / self.mass))
 
-    def restricted(self, columns: Array) -> "Statistics":
+    def column_values(self) -> list[Array]:
+        """Views whose last axis runs over the columns. The first row is 0 where none was seen."""
         assert self.sums is not None
         assert self.shift is not None
-        return dataclasses.replace(self, shift=self.shift[columns], sums=self.sums.take(columns, 1))
+        return [self.sums, self.shift[None]]
 
-    def absorb(self, part: "Statistics", columns: Array) -> None:
-        """The inverse of `restricted`."""
-        assert self.sums is not None
-        self.sums[:, columns] = part.sums
-        vars(self).update(vars(part), shift=self.shift, sums=self.sums)
-
-    def seen_columns(self) -> Array:
-        assert self.sums is not None
-        return np.flatnonzero(self.sums[0] > 0)
+    def with_columns(self, count: int) -> "Statistics":
+        """A copy whose `column_values` are to be set."""
+        return dataclasses.replace(self, shift=np.empty(count), sums=np.empty((3, count)))
 
     @property
     def mean_weight(self) -> float:

@@ -1,5 +1,6 @@
 """Minibatch training with the optimizers' rules. cpp/linear/minibatch.cpp has the steps."""
 
+import copy
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -24,7 +25,6 @@ ROWS_TO_CENTRE = 8  # With fewer, a feature can look constant by chance.
 _SAMPLED_ROWS, _POWER_STEPS = 2000, 6
 _RECENT_WEIGHT = 4.0  # `average=True` weights step t by about t³.
 _LEAST_SQUARE = 1e-200  # Keeps the square of a feature's unit finite.
-_UNUSED_IF_RESTRICTED = 1, 2  # Of the arrays: it has no average, and the gradient is zero.
 _SLICE = 2**24  # Entries between two chances for Ctrl-C.
 
 
@@ -88,11 +88,6 @@ class Trainer:
         """A view of the iterate's."""
         return self._by_column(self._arrays[0])[:-1].T
 
-    @property
-    def metric(self) -> Array:
-        """A view: how strongly each coefficient feels the penalty."""
-        return self._by_column(self._arrays[3])[:-1].T
-
     def _by_column(self, model: Array) -> Array:
         """For sparse data. The intercepts are the last row."""
         return model.reshape(len(self.units) + 1, -1)
@@ -101,35 +96,26 @@ class Trainer:
         """Of each array in the gradients."""
         return [0] * 4 + [state.degree for state in PRESETS[self.settings.rule].kernel.states]
 
-    def restricted(self, columns: Array, gradient_scale: float) -> "Trainer":
-        """A copy for these sparse columns, which are in order and hold the centred ones."""
-        part, rows = object.__new__(Trainer), np.append(columns, len(self.units))
-        vars(part).update(
-            vars(self), penalty_time=0.0, gradient_scale=1.0, _clock=self._clock.copy()
-        )
-        part.means, part.units = self.means[columns], self.units[columns]
-        part.centred = np.searchsorted(columns, self.centred)
-        part._arrays = [np.zeros(len(rows) * len(self.metric)) for _ in self._arrays]
-        for k, degree in enumerate(self._degrees()):
-            if k not in _UNUSED_IF_RESTRICTED:
-                part._arrays[k] += (
-                    self._by_column(self._arrays[k]).take(rows, 0).ravel() * gradient_scale**degree
-                )
-        return part
+    def column_values(self) -> list[tuple[Array, int]]:
+        """Views of all that it holds for each sparse column, and their degrees in the gradients.
 
-    def absorb(self, part: "Trainer", columns: Array, gradient_scale: float) -> None:
-        """The inverse of `restricted`."""
-        rows = np.append(columns, len(self.units))
-        for k, degree in enumerate(self._degrees()):
-            if k not in _UNUSED_IF_RESTRICTED:
-                own = part._by_column(part._arrays[k]) / gradient_scale**degree
-                self._by_column(self._arrays[k])[rows] = own
-        self.means[columns], self.units[columns], self.centred = (
-            part.means,
-            part.units,
-            columns[part.centred],
-        )
-        self.rate, self.rows_seen, self._clock = part.rate, part.rows_seen, part._clock
+        The last axis runs over the columns. The first two are the coefficients, and how strongly
+        each feels the penalty.
+        """
+        pairs = list(zip(self._arrays, self._degrees(), strict=True))
+        del pairs[1:3]  # It has no average then, and the gradient is zero between steps.
+        views = [(self._by_column(array)[:-1].T, degree) for array, degree in pairs]
+        return [*views, (self.means[None], 0), (self.units[None], 0)]
+
+    def with_columns(self, count: int) -> "Trainer":
+        """A copy for this many sparse columns. Its `column_values` and `centred` are to be set."""
+        part, outputs = copy.copy(self), len(self.coefficients)
+        part.penalty_time, part.gradient_scale, part._clock = 0.0, 1.0, self._clock.copy()
+        part.means, part.units = np.empty(count), np.empty(count)
+        part._arrays = [np.zeros((count + 1) * outputs) for _ in self._arrays]
+        for new, old in zip(part._arrays, self._arrays, strict=True):
+            new[-outputs:] = old[-outputs:]
+        return part
 
     def expect_gradients(self, size: float) -> None:
         """Give an adaptive rule a past gradient of this size.
@@ -293,7 +279,8 @@ class Trainer:
         preset = PRESETS[self.settings.rule]
         group = Settings(preset.rule, {**PER_ARRAY_DEFAULTS, **preset.settings}).group
         penalty = problem.penalty
-        cumulative = np.zeros(2 * problem.size) if penalty.l1 and penalty.is_separable else None
+        builds_up = penalty.threshold and penalty.is_separable
+        cumulative = np.zeros(2 * problem.size) if builds_up else None
         for first in range(0, len(rows), span):
             part, taken = rows[first : first + span], int(self._clock[0])
             steps = range(taken, taken + math.ceil(len(part) / size))
@@ -309,8 +296,7 @@ class Trainer:
                 self._average_weights(steps, every),
                 group,
                 self._clock,
-                weight * penalty.l1,
-                weight * penalty.l2,
+                *penalty.flow(weight),
                 penalty.factors,
                 cumulative,
                 problem.fit_intercept,

@@ -13,9 +13,10 @@ from downslope._engine.checks import Array
 from downslope.linear._problem.penalty import Penalty
 from downslope.linear._problem.problem import Problem
 from downslope.linear._solvers.stream import Stream
-from downslope.linear._solvers.trainer import MinibatchSettings, Trainer
+from downslope.linear._solvers.trainer import MinibatchSettings
 
 _COLUMNS_PER_ENTRY = 2  # With fewer, visiting every column costs no more than the entries do.
+_PRESENCE = -4  # Of the states: the first of the statistics' four values.
 
 
 def suits(stream: Stream, problem: Problem, settings: MinibatchSettings) -> bool:
@@ -24,8 +25,7 @@ def suits(stream: Stream, problem: Problem, settings: MinibatchSettings) -> bool
     return (
         data.is_sparse
         and _COLUMNS_PER_ENTRY * data.stored < data.columns
-        and penalty.project is None
-        and penalty.factors is None
+        and penalty.is_uniform
         and trainer is not None
         and trainer.order == data.order
         and trainer.settings == settings
@@ -35,58 +35,99 @@ def suits(stream: Stream, problem: Problem, settings: MinibatchSettings) -> bool
     )
 
 
+def _column_values(stream: Stream) -> list[tuple[Array, int]]:
+    """As `Trainer.column_values`, for the whole stream. The statistics come last."""
+    assert stream.trainer is not None
+    assert stream.statistics is not None
+    measured = [] if stream.measured is None else [stream.measured[None]]
+    others = [*measured, *stream.statistics.column_values()]
+    return [*stream.trainer.column_values(), *((values, 0) for values in others)]
+
+
+def _with_columns(stream: Stream, count: int) -> Stream:
+    assert stream.trainer is not None
+    assert stream.statistics is not None
+    return dataclasses.replace(
+        stream,
+        statistics=stream.statistics.with_columns(count),
+        trainer=stream.trainer.with_columns(count),
+        measured=None if stream.measured is None else np.empty(count, bool),
+    )
+
+
+def _put(table: Array, rows: Array, values: Array) -> None:
+    """As one record a row, which NumPy copies several times as fast."""
+    record = np.dtype((np.void, table.strides[0]))
+    table.view(record)[rows, 0] = np.ascontiguousarray(values).view(record)[:, 0]
+
+
 class WideStream:
-    """It changes the `stream` in place, which only `settled` makes whole again."""
+    """Its `stream` has no columns. Their values lie in two tables, with a row for each.
+
+    So a column costs three cache misses, and not one for each of a dozen arrays.
+    """
 
     def __init__(self, stream: Stream, penalty: Penalty) -> None:
         assert stream.trainer is not None
-        self.stream, self.penalty, self._trainer = stream, penalty, stream.trainer
-        self._now, self._times = 0.0, np.zeros(penalty.shape[1])
+        self.stream, self.penalty = _with_columns(stream, 0), penalty
+        self._centred, self._now, self.intercepts = stream.trainer.centred, 0.0, np.zeros(0)
         self._gradient_scale = 1.0  # By which the rule's state has yet to be scaled.
-        self._penalty_value = penalty.value(self._trainer.coefficients)  # As they are stored.
-        self.intercepts = np.zeros(0)
+        self._penalty_value = penalty.value(stream.trainer.coefficients)  # As they are stored.
+        self._models, self._states = self._rows_of(stream)
 
-    def coefficients(self, columns: Array | slice = slice(None)) -> Array:
-        """Of shape (outputs, columns), as they would be if they had not waited."""
-        w, metric = (
-            np.array(values[:, columns], order="F")
-            for values in (self._trainer.coefficients, self._trainer.metric)
+    def _rows_of(self, part: Stream) -> tuple[Array, Array]:
+        """The coefficients, their metric and their time; and all else."""
+        scale = self._gradient_scale
+        w, metric, *others = (
+            values / scale**degree if degree else values for values, degree in _column_values(part)
         )
-        waited = np.repeat(self._now - self._times[columns], len(w))
-        _core.feel_penalty(w, metric, waited, self.penalty.l1, self.penalty.l2)
-        return w
+        model = [w, metric, np.broadcast_to(self._now, (1, w.shape[1]))]
+        tables = [np.empty((w.shape[1], sum(map(len, own)))) for own in (model, others)]
+        for own, table in zip((model, others), tables, strict=True):
+            np.concatenate(own, out=table.T)
+        return tables[0], tables[1]
+
+    def _caught_up(self, models: Array) -> Array:
+        outputs = self.penalty.shape[0]
+        w, metric = models[:, :outputs].copy(), models[:, outputs:-1].copy()
+        waited = np.repeat(self._now - models[:, -1], outputs)
+        _core.feel_penalty(w, metric, waited, *self.penalty.flow())
+        return w.T
+
+    def coefficients(self, columns: Array | None = None) -> Array:
+        """Of shape (outputs, columns), as they would be if they had not waited."""
+        return self._caught_up(self._models if columns is None else self._models.take(columns, 0))
 
     def settled(self) -> Stream:
-        """A copy in which no column waits."""
-        return self._part(np.arange(self.penalty.shape[1]))
+        """A copy with all the columns, of which none waits."""
+        return self._part(self._models, self._states, self._centred)
 
-    def _part(self, columns: Array) -> Stream:
-        stream = self.stream
-        assert stream.statistics is not None
-        trainer = self._trainer.restricted(columns, self._gradient_scale)
-        trainer.coefficients[...] = self.coefficients(columns)
-        return dataclasses.replace(
-            stream,
-            statistics=stream.statistics.restricted(columns),
-            trainer=trainer,
-            measured=None if stream.measured is None else stream.measured[columns],
-        )
+    def _part(self, models: Array, states: Array, centred: Array) -> Stream:
+        part, first = _with_columns(self.stream, len(models)), 0
+        assert part.trainer is not None
+        (w, _), (metric, _), *others = _column_values(part)
+        w[...], metric[...] = self._caught_up(models), models.T[len(w) : -1]
+        part.trainer.centred = centred
+        for values, degree in others:
+            values[...] = states.T[first : (first := first + len(values))]
+            if degree:
+                values *= self._gradient_scale**degree
+        return part
 
     def learn(self, problem: Problem, settings: MinibatchSettings, seed: int) -> float | None:
         """Returns the objective, or None if the chunk needs the whole stream after all."""
-        stream, kept = self.stream, self._trainer.centred
+        stream, kept = self.stream, self._centred
         if problem.weight_sum == 0:
             return None
         is_tuning = settings.lr is None and stream.has_doubled(problem)
         while True:
-            assert stream.statistics is not None
-            kept = stream.statistics.seen_columns() if is_tuning else kept
-            data, columns = problem.data.compressed(kept=np.append(kept, self._trainer.centred))
+            if is_tuning:
+                kept = np.append(np.flatnonzero(self._states[:, _PRESENCE] > 0), self._centred)
+            data, columns = problem.data.compressed(kept=kept)
             penalty = dataclasses.replace(problem.penalty, shape=(problem.outputs, data.columns))
-            part, own = (
-                self._part(columns),
-                dataclasses.replace(problem, data=data, penalty=penalty),
-            )
+            own = dataclasses.replace(problem, data=data, penalty=penalty)
+            models, states = self._models.take(columns, 0), self._states.take(columns, 0)
+            part = self._part(models, states, np.searchsorted(columns, self._centred))
             trainer = part.trainer
             assert trainer is not None
             model, objective = part.learn(own, settings, trainer.model(own), False, seed)
@@ -95,21 +136,12 @@ class WideStream:
             if is_tuning or part.tuned_at == stream.tuned_at:
                 break
             is_tuning = True  # The rate depends on all the columns that have been seen.
-        others = self._penalty_value - penalty.value(self._trainer.coefficients[:, columns])
-        self._absorb(part, trainer, columns)
+        others = self._penalty_value - penalty.value(models[:, : problem.outputs].T)
         self._penalty_value = others + penalty.value(trainer.coefficients)
+        self._gradient_scale *= trainer.gradient_scale
+        self._now, self._centred = self._now + trainer.penalty_time, columns[trainer.centred]
+        for table, rows in zip((self._models, self._states), self._rows_of(part), strict=True):
+            _put(table, columns, rows)
+        vars(stream).update(vars(_with_columns(part, 0)))
         self.intercepts = data.unpack(model)[1].copy()
         return objective + max(others, 0.0)
-
-    def _absorb(self, part: Stream, trainer: Trainer, columns: Array) -> None:
-        stream = self.stream
-        assert stream.statistics is not None
-        assert part.statistics is not None
-        self._gradient_scale *= trainer.gradient_scale
-        self._now = self._times[columns] = self._now + trainer.penalty_time
-        self._trainer.absorb(trainer, columns, self._gradient_scale)
-        stream.statistics.absorb(part.statistics, columns)
-        if stream.measured is not None and part.measured is not None:
-            stream.measured[columns] = part.measured
-        arrays = {name: vars(stream)[name] for name in ("statistics", "trainer", "measured")}
-        vars(stream).update(vars(part) | arrays)
