@@ -39,6 +39,7 @@ LATER_RULES = {
     "AdaGrad": {"rowwise": True},
 }
 NAMESAKES = ("LogisticRegression", "LinearSVC", "Lasso", "Ridge", "PoissonRegressor", "LassoCV")
+LATER_NAMESAKES = ("RidgeCV", "RidgeClassifier", "SGDClassifier", "SGDRegressor", "LinearSVR")
 SOLVERS = ("dual", "newton", "sgd", "momentum", "nesterov", "adagrad", "rmsprop", "adam")
 
 
@@ -290,7 +291,8 @@ def fitted_counts():
 
 
 def fitted_namesake(name):
-    return getattr(ds.linear, name)().fit(X, LABELS if name in NAMESAKES[:2] else np.exp(Y))
+    is_classifier = name in NAMESAKES[:2] or "Classifier" in name
+    return getattr(ds.linear, name)().fit(X, LABELS if is_classifier else np.exp(Y))
 
 
 def use_estimator(model):
@@ -436,7 +438,12 @@ def samples():
     rate = {"lr": ds.schedules.InverseSqrt(0.01), "batch_size": 4, "average": True}
     yield "stream at a given rate", partial(stream, LinearRegressor, "sgd", **rate), use_estimator
     yield "counts", fitted_counts, lambda model: [model.predict(X, offset=Y), repr(model)]
-    for name in NAMESAKES:
+    for name, keywords in (("groups", {"groups": list("aabb")}), ("mcp", {"mcp": 3})):
+        model = LinearRegressor(alpha=0.05, l1_ratio=1, **keywords)
+        yield name, partial(model.fit, X, Y), lambda model: [model.predict(X), repr(model)]
+    tasks = partial(ds.linear.MultiTaskLasso(0.05).fit, X, np.column_stack([Y, -Y]))
+    yield "MultiTaskLasso", tasks, lambda model: model.predict(X)
+    for name in (*NAMESAKES, *LATER_NAMESAKES):
         yield name, partial(fitted_namesake, name), lambda model: [model.coef_, model.predict(X)]
     yield "unfitted", lambda: LinearRegressor("huber", project=ds.sets.L1Ball(3)), repr
     yield "plateau", plateau, lambda schedule: [schedule.step(2), schedule(0)]

@@ -135,12 +135,12 @@ def read_targets(y: Any, loss: Loss) -> tuple[Array, int]:
     return targets.ravel() if outputs == 1 else targets, outputs
 
 
-def find_classes(labels: Array) -> Array:
+def find_classes(labels: Array, fewest: int = 2) -> Array:
     classes = np.unique(labels)
     if classes.dtype.kind not in "iubU":
         # Twice, since the check warns of labels that are nearly all distinct.
         check_classification_targets(np.tile(classes, 2))
-    if len(classes) < 2:
+    if len(classes) < fewest:
         raise ValueError(f"y has only one class, {classes}; at least two are needed")
     return classes
 
@@ -158,7 +158,7 @@ def read_signs(y: Array, classes: Array) -> Array:
     if y.ndim == 2:
         return np.where(np.ascontiguousarray(y) > 0, 1.0, -1.0)
     labels = read_labels(y, classes)
-    if len(classes) == 2:
+    if len(classes) <= 2:
         return 2.0 * labels - 1
     return np.where(labels[:, None] == np.arange(len(classes)), 1.0, -1.0)
 

@@ -190,6 +190,7 @@ class Namesake(Estimator):
         start = self._warm_start(problem) if start is None else start
         tol, aim, max_iter, seed = self._effort(problem)
         run = Run(problem, Start(start), aim, seed, choose("auto", problem, None, aim))
+        run.enough = tol if aim > _CHEAP_AIM else 0
         with progress_bar(bool(getattr(self, "verbose", False)), None, "it") as advance_bar:
             run.iterate(max_iter, lambda run: advance_bar(objective=run.objective, gap=run.gap))
         run.warn_unless_within(tol, stacklevel=4)

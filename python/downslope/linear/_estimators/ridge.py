@@ -94,7 +94,7 @@ class _OnSigns(_Ridge):
     def _learn_classes(self, labels: Array) -> None:
         self._is_multilabel = labels.ndim == 2
         self.classes_ = (
-            np.arange(labels.shape[1]) if labels.ndim == 2 else reading.find_classes(labels)
+            np.arange(labels.shape[1]) if labels.ndim == 2 else reading.find_classes(labels, 1)
         )
 
     def _weights(self, inputs: Inputs) -> Array:
@@ -115,7 +115,7 @@ class _OnSigns(_Ridge):
         scores = self.decision_function(X)
         if self._is_multilabel:
             return np.asarray(scores > 0, int)
-        return reading.likeliest(self.classes_, scores)
+        return reading.likeliest(self.classes_, scores * (len(self.classes_) > 1))
 
     def _plain(self) -> Any:
         y = np.eye(len(self.classes_), dtype=int) if self._is_multilabel else self.classes_
@@ -165,7 +165,7 @@ class _LeavesOneOut(_Ridge):
             raise ValueError("alphas is empty")
         if len(wrong := np.flatnonzero(alphas <= 0 if self.cv is None else alphas < 0)):
             limit = "> 0.0" if self.cv is None else ">= 0.0"
-            raise ValueError(f"alphas[{wrong[0]}] == {alphas[wrong[0]]:g}, must be {limit}")
+            raise ValueError(f"alphas[{wrong[0]}] == {alphas[wrong[0]]}, must be {limit}.")
         return alphas
 
     def _select_by_rows(self, problem: Problem, alphas: Array, params: dict[str, Any]) -> None:

@@ -31,6 +31,8 @@ class Solver:
     done with an error above `tol` has given up, and another may take over.
     """
 
+    patience = 0.0  # How many of its iterations the next solver would cost, if it knows.
+
     def __init__(self, problem: Problem, start: Start, tol: float, seed: int) -> None:
         self.problem, self.tol, self.seed = problem, tol, seed
         self.model = problem.first_model() if start.model is None else start.model

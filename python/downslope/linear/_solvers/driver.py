@@ -12,9 +12,17 @@ from downslope.linear._problem.problem import Problem
 from downslope.linear._solvers.base import ROUNDING, Check, Solver, Start
 from downslope.linear._solvers.choice import Stage
 
+_OVERTIME = 2  # The last digits may multiply a fit's time by this much.
+
 
 class Run(Solver):
-    """Goes on to the next stage whenever one gives up."""
+    """Goes on to the next stage whenever one gives up.
+
+    An error that is `enough` may end it short of `tol`, if the last digits would take far longer
+    than all the others.
+    """
+
+    enough, _was_enough_at = 0.0, 0
 
     def __init__(
         self, problem: Problem, start: Start, tol: float, seed: int, stages: list[Stage]
@@ -32,6 +40,9 @@ class Run(Solver):
         self.iterations += 1
         if not math.isfinite(self.objective):
             raise FloatingPointError("the objective overflows; scale X and y down")
+        if self._has_done_enough():
+            self.done = True
+            return
         while self._current.done and not (self.has_met(self.tol) or self.advice) and self._stages:
             stage = self._stages.pop(0)
             self._current = stage.build(
@@ -41,6 +52,13 @@ class Run(Solver):
             if self._current.done:
                 self._adopt(self._current)
         self.done = self._current.done
+
+    def _has_done_enough(self) -> bool:
+        if not self.error <= self.enough:
+            return False
+        self._was_enough_at = self._was_enough_at or self.iterations
+        has_tried = self._current.done or self.iterations >= _OVERTIME * self._was_enough_at
+        return has_tried and self._current.patience > _OVERTIME * self.iterations
 
     def has_met(self, tol: float) -> bool:
         return self.error <= max(tol, ROUNDING)

@@ -90,7 +90,7 @@ class Dual(Solver):
         is_plain: bool = False,
     ) -> None:
         super().__init__(problem, start, tol, seed)
-        self._seeds, self._patience = np.random.default_rng(seed), patience
+        self._seeds, self.patience = np.random.default_rng(seed), patience
         self._rows = self._unsettled = np.flatnonzero(problem.weights)
         self._margin, self._is_certified = problem.score_scale, has_certificate(problem)
         self._choose_metric(is_plain)
@@ -282,11 +282,11 @@ class Dual(Solver):
 
     def _is_too_slow(self) -> bool:
         errors = self._errors
-        if len(errors) <= _RATE_WINDOW or self.tol == 0 or self._patience == math.inf:
+        if len(errors) <= _RATE_WINDOW or self.tol == 0 or self.patience == math.inf:
             return False
         rate = math.log(errors[-1 - _RATE_WINDOW] / errors[-1]) / _RATE_WINDOW
-        has_tried = len(errors) * _RATE_WINDOW >= self._patience
-        return has_tried and math.log(errors[-1] / self.tol) > rate * self._patience
+        has_tried = len(errors) * _RATE_WINDOW >= self.patience
+        return has_tried and math.log(errors[-1] / self.tol) > rate * self.patience
 
     def _recentre(self, gain: float) -> float:
         """Move the centre to the iterate, once steps gain less than that. Returns its term."""
