@@ -52,9 +52,13 @@ endif()
 find_package(pybind11 CONFIG REQUIRED)
 
 file(GLOB common_sources CONFIGURE_DEPENDS cpp/runtime/*.cpp cpp/bindings/*.cpp)
-pybind11_add_module(_core NO_EXTRAS ${common_sources})
-# As one unit, pybind11's headers are compiled once and not once a file.
-set_target_properties(_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+file(GLOB solve_bindings CONFIGURE_DEPENDS cpp/bindings/solve/*.cpp)
+file(GLOB solve_sources CONFIGURE_DEPENDS cpp/solve/*.cpp)
+pybind11_add_module(_core NO_EXTRAS ${common_sources} ${solve_bindings} ${solve_sources})
+# In two units, pybind11's headers are compiled twice and not once a file.
+set_target_properties(_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+set_source_files_properties(${common_sources} PROPERTIES UNITY_GROUP common)
+set_source_files_properties(${solve_bindings} PROPERTIES UNITY_GROUP solve)
 target_compile_definitions(_core PRIVATE
   DOWNSLOPE_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")
 install(TARGETS _core DESTINATION downslope)

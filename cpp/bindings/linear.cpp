@@ -207,12 +207,25 @@ void feel_penalty(const py::array& w, py::handle metric, py::handle time, double
                                 l2);
 }
 
+// Steele, Lea and Flood's SplitMix (2014). It takes a fifth of the Mersenne twister's time, which
+// stored streams still need in order to go on as they would have.
+struct SplitMix {
+  std::uint64_t state;
+  std::uint64_t operator()() {
+    std::uint64_t z = state += 0x9e3779b97f4a7c15;
+    z = (z ^ z >> 30) * 0xbf58476d1ce4e5b9;
+    z = (z ^ z >> 27) * 0x94d049bb133111eb;
+    return z ^ z >> 31;
+  }
+};
+
 // Fisher and Yates's shuffle. Unlike std::shuffle, it gives one order on every platform.
+template <class Generator>
 void shuffle(py::handle rows, std::uint64_t seed) {
   const std::size_t count = py::len(rows);
   auto* const order = static_cast<std::int64_t*>(writable(rows, Element::int64, count));
   const ReleaseGil release(count);
-  std::mt19937_64 random(seed);
+  Generator random{seed};
   for (std::size_t i = count; i > 1; --i) {
     std::swap(order[i - 1], order[std::size_t(__uint128_t(random()) * i >> 64)]);
   }
@@ -239,7 +252,8 @@ void bind_linear(py::module_& module) {
   module.def("multiply_matrix", &multiply);
   module.def("add_transposed_product", &multiply_transposed);
   module.def("feel_penalty", &feel_penalty);
-  module.def("shuffle", &shuffle);
+  module.def("shuffle", &shuffle<std::mt19937_64>);
+  module.def("quick_shuffle", &shuffle<SplitMix>);
 }
 
 }  // namespace downslope

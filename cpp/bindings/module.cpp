@@ -65,6 +65,12 @@ PYBIND11_MODULE(_core, module) {
   bind_losses(module);
   bind_vectors(module);
   bind_quadratic(module);
+  bind_differences(module);
+  bind_least_squares(module);
+  bind_judges(module);
+  bind_batch(module);
+  bind_limits(module);
+  bind_sqp(module);
   bind_watch(module);
   bind_torch_shortcut(module);
   bind_preconditioners(module);

@@ -1,13 +1,8 @@
 // The vector kernels, on contiguous float64 arrays of one size.
 #include <pybind11/stl.h>
 
-#include <cmath>
-#include <deque>
-#include <memory>
-
-#include "bindings/arrays.h"
+#include "bindings/lbfgs_memory.h"
 #include "bindings/module.h"
-#include "kernels/vector_api.h"
 
 namespace downslope {
 namespace {
@@ -41,73 +36,35 @@ struct Vectors {
 
 using K = VectorKernels;
 
-// The change in x and in the gradient over one step, in arrays that Python can read.
-struct BoundSecant {
-  py::array s, y;
-  Secant data;
+SecantHandle learn(LbfgsMemory& memory, py::handle x, py::handle old_x, py::handle g,
+                   py::handle old_g, double s_unit, double y_unit) {
+  const std::size_t n = memory.n;
+  return memory.learn(doubles(x, n), doubles(old_x, n), doubles(g, n), doubles(old_g, n), s_unit,
+                      y_unit);
+}
 
-  BoundSecant(std::size_t n, bool is_double)
-      : s(allocate(n, is_double)), y(allocate(n, is_double)) {
-    data = {s.mutable_data(), y.mutable_data(), 1, 1, 0, 0};
+py::object direction(const LbfgsMemory& memory, py::handle g, py::handle free,
+                     py::handle diagonal) {
+  const std::size_t n = memory.n;
+  const double* const gradient = doubles(g, n);
+  Vector result(n);
+  const bool usable = memory.direction(gradient, doubles_or_null(free, n),
+                                       doubles_or_null(diagonal, n), result.mutable_data());
+  return usable ? py::object(result) : py::none();
+}
+
+// The steps and the changes as two matrices.
+py::tuple stacked(const LbfgsMemory& memory) {
+  if (!memory.is_double) throw py::value_error("only pairs of doubles can be stacked");
+  const std::size_t n = memory.n, count = memory.pairs().size();
+  Vector steps({count, n}), changes({count, n});
+  for (std::size_t k = 0; k < count; ++k) {
+    const Secant& pair = memory.pairs()[k]->data;
+    std::copy_n(static_cast<const double*>(pair.s), n, steps.mutable_data() + k * n);
+    std::copy_n(static_cast<const double*>(pair.y), n, changes.mutable_data() + k * n);
   }
-  static py::array allocate(std::size_t n, bool is_double) {
-    return is_double ? py::array(Vector(n)) : py::array(py::array_t<float>(n));
-  }
-  void measure(py::handle x, py::handle old_x, py::handle g, py::handle old_g) {
-    const Vectors v(s);
-    const bool is_double = s.itemsize() == sizeof(double);
-    data = v.call(&K::secant, v.n, is_double, data, v.in(x), v.in(old_x), v.in(g), v.in(old_g));
-  }
-};
-using SecantHandle = std::shared_ptr<BoundSecant>;
-
-// The pairs of L-BFGS, oldest first.
-class Memory {
- public:
-  Memory(std::size_t capacity, std::size_t n, bool is_double)
-      : capacity_(capacity), n_(n), is_double_(is_double) {}
-
-  // Keeps the step if its curvature is positive. A later call may write over the result's arrays,
-  // which saves the page faults of new ones.
-  SecantHandle learn(py::handle x, py::handle old_x, py::handle g, py::handle old_g, double s_unit,
-                     double y_unit) {
-    const SecantHandle pair = spare_ ? spare_ : std::make_shared<BoundSecant>(n_, is_double_);
-    pair->data.s_unit = s_unit, pair->data.y_unit = y_unit;
-    pair->measure(x, old_x, g, old_g);
-    spare_ = pair;
-    if (pair->data.sy > 0 && std::isfinite(pair->data.yy)) {
-      pairs_.push_back(std::move(spare_));
-      if (pairs_.size() > capacity_) {
-        spare_ = pairs_.front();
-        pairs_.pop_front();
-      }
-    }
-    return pair;
-  }
-
-  py::object direction(const py::array& g, py::handle free, py::handle diagonal) const {
-    const Vectors v(g);
-    if (v.n != n_) throw py::value_error("the gradient has the wrong size");
-    std::vector<Secant> pairs;
-    pairs.reserve(pairs_.size());
-    for (const SecantHandle& pair : pairs_) pairs.push_back(pair->data);
-    std::vector<double> scratch(pairs.size());
-    Vector result(n_);
-    const bool usable =
-        v.call(&K::lbfgs, n_, is_double_, pairs.data(), pairs.size(), v.in(g), v.optional(free),
-               v.optional(diagonal), scratch.data(), result.mutable_data());
-    return usable ? py::object(result) : py::none();
-  }
-
-  void clear() { pairs_.clear(); }
-  const std::deque<SecantHandle>& pairs() const { return pairs_; }
-
- private:
-  std::size_t capacity_, n_;
-  bool is_double_;
-  std::deque<SecantHandle> pairs_;
-  SecantHandle spare_;
-};
+  return py::make_tuple(steps, changes);
+}
 
 // The face at x, with the arrays that it points to.
 class BoundFace {
@@ -190,7 +147,8 @@ void bind_vectors(py::module_& module) {
   py::class_<BoundSecant, SecantHandle>(module, "Secant")
       .def(py::init([](const py::array& x, py::handle old_x, py::handle g, py::handle old_g) {
         const auto pair = std::make_shared<BoundSecant>(x.size(), true);
-        pair->measure(x, old_x, g, old_g);
+        const Vectors v(x);
+        pair->measure(v.in(x), v.in(old_x), v.in(g), v.in(old_g));
         return pair;
       }))
       .def_readonly("s", &BoundSecant::s)
@@ -201,12 +159,13 @@ void bind_vectors(py::module_& module) {
       .def_property_readonly("products", [](const BoundSecant& pair) {
         return std::pair(pair.data.sy, pair.data.yy);
       });
-  py::class_<Memory>(module, "LbfgsMemory")
+  py::class_<LbfgsMemory>(module, "LbfgsMemory")
       .def(py::init<std::size_t, std::size_t, bool>())
-      .def("learn", &Memory::learn)
-      .def("direction", &Memory::direction)
-      .def("clear", &Memory::clear)
-      .def("pairs", &Memory::pairs);
+      .def("learn", &learn)
+      .def("direction", &direction)
+      .def("stacked", &stacked)
+      .def("clear", &LbfgsMemory::clear)
+      .def("pairs", &LbfgsMemory::pairs);
 
   py::class_<BoundFace>(module, "Face")
       .def(py::init<const py::array&, py::handle, py::handle, py::handle, double, py::object>())

@@ -37,6 +37,7 @@ from downslope.optimizers import (
 )
 from downslope.solve import (
     KKT,
+    CurveFits,
     Equality,
     History,
     Inequality,
@@ -45,6 +46,7 @@ from downslope.solve import (
     Monitor,
     Result,
     Status,
+    curve_fit_many,
     least_squares,
     minimize,
     scipy_method,
@@ -68,6 +70,7 @@ __all__ = [
     "AdamW",
     "Adamax",
     "Comparison",
+    "CurveFits",
     "Equality",
     "History",
     "Inequality",
@@ -90,6 +93,7 @@ __all__ = [
     "Status",
     "StepInfo",
     "compare",
+    "curve_fit_many",
     "diagnostics",
     "get_num_threads",
     "init",
@@ -110,11 +114,12 @@ __all__ = [
 _publish(__name__, (KKT, Equality, History, Inequality, Iterate, Monitor, Result, Status))
 _publish(__name__, (get_num_threads, minimize, scipy_method, set_num_threads, show_config, train))
 _publish(__name__, (Comparison, LeastSquaresResult, compare, keep_freed_memory, least_squares))
+_publish(__name__, (CurveFits, curve_fit_many))
 _legacy.install()
 
 
 def __getattr__(name: str) -> _ModuleType:
-    """Load the parts that need an extra on first use."""
-    if name not in ("linear", "torch", "distributed"):
+    """Load the parts that need an extra, or much of SciPy, on first use."""
+    if name not in ("linear", "optimize", "torch", "distributed"):
         raise AttributeError(f"module 'downslope' has no attribute {name!r}")
     return _importlib.import_module(f"downslope.{name}")

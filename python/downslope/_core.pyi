@@ -217,6 +217,227 @@ def solve_quadratic(
     tolerances: _Array,
     /,
 ) -> tuple[_Array, _Array] | None: ...
+def evidence_for(scales: _Array, step: _Array, change: _Array, /) -> float: ...
+def complement(rows: _Array, least: float, /) -> _Array: ...
+def row_sizes(jacobian: _Array, x: _Array, sizes: _Array, /) -> tuple[_Array, _Array]: ...
+def is_within(values: _Array, limits: _Array, /) -> bool: ...
+def absolute_dot(x: _Array, y: _Array, /) -> float: ...
+def is_drowned(change: float, predicted: float, noise: float, /) -> bool: ...
+def find_wolfe_step(
+    line: object,
+    first_slope: float,
+    t: float,
+    sufficient_decrease: float,
+    curvature: float,
+    is_strong: bool,
+    most_trials: int,
+    most_slopes: int,
+    /,
+) -> tuple[float, bool]: ...
+
+class GradientTest:
+    first_gradient: float
+    def __init__(
+        self, x: _Array, gradient: _Array, scales: _Array | None, stationarity: float, /
+    ) -> None: ...
+    def note_step(self, x: _Array, gradient: _Array, /) -> None: ...
+    def reference(self, value: float, /) -> float: ...
+    def allowed(self, value: float, tolerance: float, eps: float, /) -> float: ...
+    def has_drifted(self, extent: float, /) -> bool: ...
+    def has_run_away(self, value: float, extent: float, /) -> bool: ...
+
+class ScipyTest:
+    def __init__(self, gtol: float, ftol: float, is_absolute: bool, wanted: float, /) -> None: ...
+    def note(self, objective: float, /) -> None: ...
+    def holds(self, gradient_size: float, relative: float, iterations: float, /) -> bool: ...
+    def is_overdue(self, iterations: float, /) -> bool: ...
+
+class Progress:
+    def __init__(
+        self,
+        value: float,
+        stationarity: float,
+        is_exact: bool,
+        patience: float,
+        real_gain: float,
+        /,
+    ) -> None: ...
+    def note(
+        self,
+        value: float,
+        noise: float,
+        stationarity: float,
+        violation: float,
+        counts: bool,
+        calls: float,
+        /,
+    ) -> None: ...
+    def is_idle(self) -> bool: ...
+    def wake(self) -> None: ...
+    def has_crawled(self, calls: float, /) -> bool: ...
+
+class Batch:
+    rows: list[list[float]]
+    def __init__(
+        self,
+        evaluate: object,
+        differentiate: object,
+        test: GradientTest,
+        scipy_test: ScipyTest | None,
+        progress: Progress,
+        tolerance: float,
+        eps: float,
+        gradient_norm: float,
+        change: float,
+        iterations: int,
+        most_iterations: int,
+        calls: float,
+        seconds: float,
+        /,
+    ) -> None: ...
+    def last(self) -> Any: ...
+    def next(self) -> Any: ...
+    def lowest_below(self, value: float, /) -> Any: ...
+    def run_lbfgs(
+        self,
+        memory: LbfgsMemory,
+        x: _Array,
+        value: float,
+        gradient: _Array,
+        lower: _Array | None,
+        upper: _Array | None,
+        length: float,
+        has_curvature: bool,
+        sufficient_decrease: float,
+        curvature: float,
+        is_strong: bool,
+        most_trials: int,
+        most_slopes: int,
+        /,
+    ) -> tuple[float, float]: ...
+
+class Limits:
+    def __init__(self, lower: _Array, upper: _Array, /) -> None: ...
+    def violations(self, values: _Array, /) -> _Array: ...
+    def slacks(self, values: _Array, multipliers: _Array, /) -> _Array: ...
+    def measure(
+        self,
+        values: _Array,
+        slopes: _Array,
+        terms: _Array,
+        least: _Array,
+        eps: float,
+        tolerance: float,
+        /,
+    ) -> tuple[_Array, _Array, _Array, _Array]: ...
+
+class Differences:
+    curvatures: _Array
+    was_forward: bool
+    suspects_noise: bool
+    def __init__(
+        self,
+        n: int,
+        lower: _Array | None,
+        upper: _Array | None,
+        may_go_forward: bool,
+        absolute: _Array | None,
+        relative: _Array | None,
+        /,
+    ) -> None: ...
+    def of(
+        self, function: object, map: object, x: _Array, values: _Array, eps: float, /
+    ) -> _Array: ...
+    def set_scales(self, scales: _Array | None, /) -> None: ...
+    def set_noise(self, deviation: float, magnitude: float, eps: float, /) -> None: ...
+    def go_central(self) -> None: ...
+    def noise(self, magnitude: float, eps: float, /) -> float: ...
+    def lengths(self, x: _Array, /) -> _Array: ...
+    def central_steps(self, x: _Array, eps: float, /) -> _Array: ...
+
+class Marquardt:
+    def __init__(
+        self, n: int, lower: _Array | None, upper: _Array | None, scales: _Array | None, /
+    ) -> None: ...
+    def linearize(
+        self,
+        x: _Array,
+        cost: float,
+        residuals: _Array,
+        jacobian: _Array,
+        slopes: _Array | None,
+        roots: _Array | None,
+        accuracy: float,
+        /,
+    ) -> bool: ...
+    def outlook(self) -> tuple[float, _Array, float]: ...
+    def step(self, evaluate: object, least_gain: float, /) -> Any: ...
+    def restart(self) -> None: ...
+    def shorten(self) -> None: ...
+
+class CurveFits:
+    def __init__(
+        self,
+        starts: _Array,
+        data: _Array,
+        weights: _Array | None,
+        lower: _Array | None,
+        upper: _Array | None,
+        ftol: float,
+        xtol: float,
+        gtol: float,
+        most_calls: int,
+        has_jacobian: bool,
+        /,
+    ) -> None: ...
+    def run_one(self, model: object, jacobian: object, check: object, /) -> None: ...
+    def requests(self) -> _Array: ...
+    def take(self, values: _Array, /) -> None: ...
+    def results(self, absolute: bool, /) -> tuple[_Array, _Array, _Array, _Array, _Array]: ...
+    def first_residuals(self) -> _Array: ...
+
+class Sqp:
+    typical_curvature: float
+    def __init__(
+        self,
+        n: int,
+        lower: _Array | None,
+        upper: _Array | None,
+        row_lower: _Array,
+        row_upper: _Array,
+        scales: _Array | None,
+        are_estimated: bool,
+        /,
+    ) -> None: ...
+    def reset(self, gradient: _Array, extent: float, /) -> None: ...
+    def start_from(self, hessian: _Array, /) -> None: ...
+    def learn(self, x: _Array, gradient: _Array, jacobian: _Array, /) -> None: ...
+    def propose(
+        self,
+        x: _Array,
+        value: float,
+        gradient: _Array,
+        values: _Array,
+        jacobian: _Array,
+        magnitudes: _Array,
+        allowed: _Array,
+        /,
+    ) -> tuple[_Array, _Array, bool] | None: ...
+    def search(self, evaluate: object, noise: float, row_noise: _Array, /) -> Any: ...
+    def run_batch(
+        self,
+        batch: Batch,
+        values: object,
+        jacobian: object,
+        least_magnitudes: _Array,
+        weights: _Array,
+        allowed: _Array,
+        noise: _Array,
+        tolerance: float,
+        /,
+    ) -> None: ...
+    def forget_merits(self) -> None: ...
+    def steps(self) -> _Array: ...
 
 class Secant:
     s: _Array
@@ -234,6 +455,7 @@ class LbfgsMemory:
         self, g: _Array, free: _Array | None, diagonal: _Array | None, /
     ) -> _Array | None: ...
     def clear(self) -> None: ...
+    def stacked(self) -> tuple[_Array, _Array]: ...
     def pairs(self) -> list[Secant]: ...
 
 class Face:
@@ -398,6 +620,7 @@ class DataTerm:
         /,
     ) -> float: ...
 
+def quick_shuffle(rows: _Array, seed: int, /) -> None: ...
 def shuffle(rows: _Array, seed: int, /) -> None: ...
 def feel_penalty(w: _Array, metric: _Array, time: _Array, l1: float, l2: float, /) -> None: ...
 def descend_on_matrix(

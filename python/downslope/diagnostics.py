@@ -343,7 +343,7 @@ def check_gradient(fun: Function, jac: Function | bool, x: ArrayLike, args: obje
         raise ValueError("fun or its gradient is not finite at x")
     claimed = point.gradient
     if flat.size <= _DENSE_SIZE:
-        differences = Differences(lambda z: objective.at(z).value, None, None)
+        differences = Differences(lambda z: objective.at(z).value, objective.domain.size)
         measured = differences(flat, point.value, objective.eps)
     else:
         rng, step, pairs = np.random.default_rng(0), objective.eps ** (1 / 3), []

@@ -13,12 +13,18 @@ from downslope.solve._problem.point import Point
 _ERROR_MULTIPLE = 10
 # A set other than a box is inactive if steps of this share of each variable stay within it.
 _INTERIOR_STEP = 1e-4
+_MOST_VARIABLES = 20_000  # One matrix then takes 3.2 GB.
 
 
 def covariance(point: Point) -> Array:
     from scipy.linalg import null_space
 
     problem, x = point.problem, point.x
+    if x.size > _MOST_VARIABLES:
+        raise ValueError(
+            f"covariance() takes at most {_MOST_VARIABLES:,} variables, since it holds several "
+            f"dense matrices of their number squared, and there are {x.size:,}"
+        )
     if not math.isfinite(point.value):
         raise np.linalg.LinAlgError("the objective is not finite at x")
     is_free = _free_variables(point)

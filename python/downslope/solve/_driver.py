@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from downslope._engine.checks import Array, choice, flag, integer, number
+from downslope._engine.checks import Array, choice, integer, number
 from downslope.solve._constraints.stacked import Constraints
 from downslope.solve._covariance import covariance
 from downslope.solve._loops import anneal
@@ -34,7 +34,7 @@ from downslope.solve._tracking.monitor import Monitor, checked_rules
 from downslope.solve._tracking.result import INTERRUPTED, Result, Status, Verdict
 from downslope.solve._tracking.run import Run
 from downslope.solve._tracking.stop import TimeLimit, _Tolerance
-from downslope.solve._tracking.watch import check_callback, progress_bar
+from downslope.solve._tracking.watch import progress_bar
 
 MAX_ITER, _HOPS = 20_000, 100
 _FEASIBILITY_TOL = 1e-8
@@ -59,6 +59,7 @@ class _LocalSolver:
 
     def __init__(self, objective: Objective, request: Request, name: str, options: dict[str, Any]):
         self._objective, self._stated = objective, request.constraints
+        self._tolerances = request.tolerances
         domain, lr, line_search = objective.domain, request.lr, request.line_search
         tolerance = options.pop("feasibility_tol", _FEASIBILITY_TOL)
         self._tolerance = number("feasibility_tol", tolerance, above=0)
@@ -91,15 +92,18 @@ class _LocalSolver:
     def __call__(self, x: Array, run: Run) -> tuple[Point, Verdict]:
         self._run, self.method = run, self._new_method()
         if not (self._stated or self._only_sqp):
-            return solve_unconstrained(self._objective.start_at(x), self.method, run)
+            return solve_unconstrained(
+                self._objective.start_at(x), self.method, run, self._tolerances
+            )
         constraints = Constraints(self._objective, self._stated, x, self._tolerance)
         self._constraints = constraints
         is_small = x.size <= _MOST_SQP_VARIABLES and constraints.lower.size <= _MOST_SQP_ROWS
         solvers: list[Solver] = [functools.partial(solve_by_rounds, self._new_method)]
+        by_sqp = functools.partial(solve_by_sqp, self._tolerances)
         if self._only_sqp:
-            solvers = [solve_by_sqp]
+            solvers = [by_sqp]
         elif self._tries_sqp and is_small:
-            solvers.insert(0, solve_by_sqp)
+            solvers.insert(0, by_sqp)
         return solve_constrained(constraints, solvers, run)
 
     def latest(self) -> Point | None:
@@ -129,7 +133,9 @@ def prepare(objective: Objective, request: Request) -> Monitor:
     return Monitor([*checked_rules(request.stop), *request.extra_rules])
 
 
-def difference_steps(request: Request, shape: tuple[int, ...]) -> Steps:
+def difference_steps(request: Request, shape: tuple[int, ...]) -> Steps | None:
+    if request.absolute_step is None and request.relative_step is None:
+        return None
     given = {"eps": request.absolute_step, "the relative step": request.relative_step}
     return Steps(*(None if v is None else positive_vector(k, v, shape) for k, v in given.items()))
 
@@ -138,25 +144,34 @@ def run_to_end(
     solve: Callable[[], tuple[Point, Verdict]],
     latest: Callable[[], Point | None],
     run: Run,
-    progress: bool,
+    request: Request,
     total: int | None,
 ) -> tuple[Point, Verdict]:
     """Ctrl-C and the limit on evaluations end the run at its `latest` point."""
-    # A trial point may well lie where the objective overflows, and the methods expect that.
-    with progress_bar(progress, total, "it") as advance, np.errstate(all="ignore"):
-        run.advance_bar = advance if progress else None
-        try:
+    if request.progress is False and request.workers is None:
+        return _until_cut_short(solve, latest, run)
+    with (
+        progress_bar(request.progress, total, "it") as advance,
+        run.objective.on_workers(1 if request.workers is None else request.workers),
+    ):
+        run.advance_bar = advance if request.progress else None
+        return _until_cut_short(solve, latest, run)
+
+
+def _until_cut_short(
+    solve: Callable[[], tuple[Point, Verdict]], latest: Callable[[], Point | None], run: Run
+) -> tuple[Point, Verdict]:
+    try:
+        # A trial point may well lie where the objective overflows, and the methods expect that.
+        with np.errstate(all="ignore"):
             return solve()
-        except (KeyboardInterrupt, EvaluationsSpent) as cause:
-            if (point := run.point or latest()) is None:
-                raise
-            if isinstance(cause, KeyboardInterrupt):
-                return point, INTERRUPTED
-            return point, Verdict(
-                Status.MAX_ITER,
-                f"The run reached max_evaluations={run.objective.max_evaluations} without "
-                "converging. Raise it, or continue from x.",
-            )
+    except (KeyboardInterrupt, EvaluationsSpent) as cause:
+        if (point := run.point or latest()) is None:
+            raise
+        if isinstance(cause, KeyboardInterrupt):
+            return point, INTERRUPTED
+        message = f"The run reached {cause} without converging. Raise it, or continue from x."
+        return point, Verdict(Status.MAX_ITER, message)
 
 
 def finish(point: Point, verdict: Verdict, run: Run) -> tuple[Point, dict[str, Any]]:
@@ -210,7 +225,7 @@ def solve(request: Request) -> Result:
         max_iter, total = (_HOPS, _HOPS) if is_global else (MAX_ITER, None)
     else:
         max_iter = total = integer("max_iter", request.max_iter)
-    run = Run(objective, monitor, max_iter, check_callback(request.callback))
+    run = Run(objective, monitor, max_iter, request.callback)
 
     def solve_afresh(start: Array) -> tuple[Point, Verdict]:
         limits = [rule.s for rule in monitor._rules if isinstance(rule, TimeLimit)]
@@ -222,9 +237,7 @@ def solve(request: Request) -> Result:
         start = domain.nearest(x)
         return anneal.anneal(start, solve_afresh, run, hopping) if is_global else local(start, run)
 
-    point, verdict = run_to_end(
-        whole_run, local.latest, run, flag("progress", request.progress), total
-    )
+    point, verdict = run_to_end(whole_run, local.latest, run, request, total)
     point, fields = finish(point if verdict.success else local.best(point), verdict, run)
     result = Result(**fields, **point.optimality())
     vars(result)["_covariance"] = functools.partial(covariance, point.for_covariance())
@@ -239,6 +252,5 @@ def _keep_secants(result: Result, method: Method, request: Request) -> None:
     is_dense = request.hess_inv_is_dense
     if is_dense is None and result.x.size > _MOST_HESS_INV_VARIABLES:
         return
-    pairs = [(pair.s, pair.y, *pair.units) for pair in method.secants()]
     is_dense = request.project is None if is_dense is None else is_dense
-    vars(result)["_secants"] = pairs, is_dense
+    vars(result)["_secants"] = method.secants(), is_dense

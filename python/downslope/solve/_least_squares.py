@@ -9,24 +9,31 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from downslope._engine.checks import Array, choice, flag, integer
+from downslope import _core
+from downslope._engine.checks import Array, choice, flag, integer, number
 from downslope.solve import _driver
-from downslope.solve._dialect import adapt_callback, box_from_sides, tolerance_rules
+from downslope.solve._dialect import adapt_callback, box_from_sides
+from downslope.solve._loops import verdicts
 from downslope.solve._loops.descend import solve_unconstrained
-from downslope.solve._methods.levenberg_marquardt import LevenbergMarquardt
+from downslope.solve._methods.levenberg_marquardt import LevenbergMarquardt, Tolerances
 from downslope.solve._problem.arrays import Function, flat_start
 from downslope.solve._problem.domain import Domain
+from downslope.solve._problem.point import Point
 from downslope.solve._problem.residuals import Residuals
+from downslope.solve._problem.robust import robust_loss
 from downslope.solve._request import Request
 from downslope.solve._tracking.monitor import Stop
-from downslope.solve._tracking.result import Result
+from downslope.solve._tracking.result import Result, Verdict
 from downslope.solve._tracking.run import Run
+from downslope.solve._tracking.stop import GradientNorm
 from downslope.solve._tracking.watch import check_callback
 
 
 @dataclass
 class LeastSquaresResult(Result):
     """A `Result` in which, as in SciPy, `fun` holds the residuals and `jac` their Jacobian.
+
+    Under a robust loss, each row of `jac` is scaled so that JᵀJ approximates the cost's Hessian.
 
     Attributes:
         cost: Half the sum of the squared residuals, which the history calls "fun".
@@ -50,7 +57,8 @@ class LeastSquaresResult(Result):
     def covariance(self, absolute_sigma: bool = False) -> Array:
         """The covariance of the estimate, s²·(JᵀJ)⁻¹, as `scipy.optimize.curve_fit` gives it.
 
-        Like that one, it takes no account of bounds.
+        Like that one, it takes no account of bounds, but a variable whose two bounds are equal has
+        no variance.
 
         Args:
             absolute_sigma: Whether the residuals are already divided by their known standard
@@ -63,24 +71,28 @@ class LeastSquaresResult(Result):
             >>> ds.least_squares(lambda x: x - [1.0, 3.0], 0.0).covariance().round(6)
             array([[1.]])
         """
-        count, size = self.jac.shape
+        is_free = vars(self).get("_is_free", np.ones(self.jac.shape[1], bool))
+        jacobian, result = self.jac[:, is_free], np.zeros((is_free.size, is_free.size))
+        count, size = jacobian.shape
+        if not size:
+            return result
         if count <= size and not flag("absolute_sigma", absolute_sigma):
             raise np.linalg.LinAlgError(
                 f"{count} residuals leave nothing from which to estimate the noise, beside {size} "
                 "variables; if they are in units of their noise, pass absolute_sigma=True"
             )
-        if not np.isfinite(self.jac).all():
+        if not np.isfinite(jacobian).all():
             raise np.linalg.LinAlgError("the Jacobian is not finite at x")
-        lengths = np.linalg.norm(self.jac, axis=0)
-        _, values, vectors = np.linalg.svd(self.jac / np.where(lengths > 0, lengths, 1), False)
+        lengths = np.linalg.norm(jacobian, axis=0)
+        _, values, vectors = np.linalg.svd(jacobian / np.where(lengths > 0, lengths, 1), False)
         if count < size or values[-1] <= vars(self)["_accuracy"] * values[0]:
             raise np.linalg.LinAlgError(
                 "JᵀJ is not positive definite: the residuals do not determine all the variables"
             )
         factor = vectors.T / values / lengths[:, None]
-        return np.asarray(
-            factor @ factor.T * (1 if absolute_sigma else 2 * self.cost / (count - size))
-        )
+        variance = 1 if absolute_sigma else 2 * self.cost / (count - size)
+        result[np.ix_(is_free, is_free)] = factor @ factor.T * variance
+        return result
 
 
 def least_squares(
@@ -104,6 +116,9 @@ def least_squares(
     max_nfev: int | None = None,
     diff_step: ArrayLike | None = None,
     verbose: int = 0,
+    loss: str | Function = "linear",
+    f_scale: float = 1.0,
+    workers: int | Function | None = None,
 ) -> LeastSquaresResult:
     """Minimize half the sum of the squares of fun(x, *args), by Levenberg-Marquardt.
 
@@ -125,11 +140,16 @@ def least_squares(
         progress: Whether to show a progress bar.
         method: Any of SciPy's names, which all select the one method here.
         ftol: Also stop when the cost changes by less than this share of itself.
-        xtol: Also stop at a step that is shorter than this.
-        gtol: Stop when the gradient's norm is this small, in place of the default test.
+        xtol: Also stop at a step that is shorter than this share of x.
+        gtol: Stop when the gradient's norm is this small, in place of the default test. With
+            method="lm" it bounds the cosine between the residuals and the Jacobian's columns.
         max_nfev: SciPy's limit on the steps, which is taken as `max_iter`.
         diff_step: A fixed step for differences, as a share of each variable's size.
         verbose: SciPy's name for `progress`.
+        loss: A robust loss in place of the square: "soft_l1", "huber", "cauchy" or "arctan". Or a
+            function that takes the squares, and returns ρ and its two derivatives as rows.
+        f_scale: The size of residual from which that loss grows more slowly than the square.
+        workers: As in `minimize`.
 
     Examples:
         >>> t, y = np.array([0, 1, 2, 3]), np.array([2.0, 1.2, 0.75, 0.44])
@@ -143,37 +163,54 @@ def least_squares(
         minimization, 2012.
     """
     choice("method", method, (None, "trf", "dogbox", "lm"))
-    x, shape = flat_start("x0", x0)
-    shape = shape or (1,)
     if kwargs:
         fun, jac = (functools.partial(f, **kwargs) if callable(f) else f for f in (fun, jac))  # type: ignore[assignment]
-    request = Request(fun, x, stop=stop, max_evaluations=max_evaluations, relative_step=diff_step)
-    request.x_scale = None if isinstance(x_scale, str) and x_scale == "jac" else x_scale
-    request.extra_rules = tolerance_rules(gtol, ftol, xtol, least_value=0)
-    domain = Domain(shape, None if bounds is None else box_from_sides(bounds, shape), 0)
-    problem = Residuals(
-        domain,
-        fun,
-        tuple(args) if isinstance(args, list) else args,
-        jac,
-        _driver.difference_steps(request, shape),
-    )
-    monitor, limit = _driver.prepare(problem, request), max_nfev if max_iter is None else max_iter
-    total = None if limit is None else integer("max_iter", limit)
-    watcher = None if (given := check_callback(callback)) is None else adapt_callback(given, False)
-    run = Run(problem, monitor, _driver.MAX_ITER if total is None else total, watcher)
-    steps = LevenbergMarquardt(problem.scales)
+    request = Request(fun, x0, tuple(args) if isinstance(args, list) else args, jac=jac, stop=stop)
+    request.max_iter, request.x_scale = max_nfev if max_iter is None else max_iter, x_scale
+    request.max_evaluations, request.relative_step = max_evaluations, diff_step
+    request.progress = flag("progress", progress) or bool(verbose)
+    request.callback, request.workers = callback, workers
+    if bounds is not None:
+        request.project = box_from_sides(bounds, flat_start("x0", x0)[1] or (1,))
+    given = {"ftol": ftol, "xtol": xtol, "gtol": gtol}
+    limits = {name: number(name, tol) for name, tol in given.items() if tol is not None}
+    if (bound := limits.pop("gtol", -1)) >= 0 and method == "lm":
+        limits["cosine"] = bound
+    elif bound >= 0:
+        request.extra_rules = [GradientNorm(bound)]
+    return solve_least_squares(request, loss, f_scale, Tolerances(**limits) if limits else None)[0]
 
-    point, verdict = _driver.run_to_end(
-        lambda: solve_unconstrained(problem.start_at(domain.nearest(x)), steps, run),
-        lambda: problem.incumbent,
-        run,
-        flag("progress", progress) or bool(verbose),
-        total,
-    )
-    return _result(
-        *_driver.finish(point if verdict.success else problem.lowest(point), verdict, run)
-    )
+
+def solve_least_squares(
+    request: Request,
+    loss: Any,
+    f_scale: Any,
+    tolerances: Tolerances | None,
+    max_trials: float = math.inf,
+) -> tuple[LeastSquaresResult, Residuals, tuple[str, ...]]:
+    """The result, the problem with its counts, and the names of the tolerances that were met."""
+    x, shape = flat_start("x0", request.x0)
+    domain = Domain(shape or (1,), request.project, 0)
+    differences = _driver.difference_steps(request, domain.shape)
+    functions = request.fun, request.args, request.jac
+    problem = Residuals(domain, *functions, differences, robust_loss(loss, f_scale))
+    if isinstance(request.x_scale, str):
+        request.x_scale = choice("x_scale", request.x_scale, ("jac",)) and None
+    problem.max_trials, monitor = max_trials, _driver.prepare(problem, request)
+    total = None if request.max_iter is None else integer("max_iter", request.max_iter)
+    run = Run(problem, monitor, _driver.MAX_ITER if total is None else total)
+    if (callback := check_callback(request.callback)) is not None:
+        run.callback = adapt_callback(callback, request.is_strict, request.is_strict)
+    steps = LevenbergMarquardt(problem, tolerances)
+
+    def whole_run() -> tuple[Point, Verdict]:
+        return solve_unconstrained(problem.start_at(domain.nearest(x)), steps, run, None)
+
+    point, verdict = _driver.run_to_end(whole_run, lambda: problem.incumbent, run, request, total)
+    if verdict is verdicts.STATIONARY and steps.met:
+        verdict = Verdict(verdict.status, f"The fit is within {' and '.join(steps.met)}.")
+    point = point if verdict.success else problem.lowest(point)
+    return _result(*_driver.finish(point, verdict, run)), problem, steps.met
 
 
 def _result(point: Any, fields: dict[str, Any]) -> LeastSquaresResult:
@@ -182,11 +219,15 @@ def _result(point: Any, fields: dict[str, Any]) -> LeastSquaresResult:
     fields.update(
         cost=point.value,
         grad=fields["jac"],
-        optimality=float(np.abs(point.projected_gradient).max()) if is_known else math.nan,
+        optimality=_core.peak(point.projected_gradient) if is_known else math.nan,
         active_mask=at_bounds.astype(int).reshape(domain.shape),
         fun=point.residuals,
         jac=point.jacobian if is_known else np.full((point.residuals.size, x.size), math.nan),
     )
+    if point.weights is not None:
+        fields["jac"] = fields["jac"] * point.weights.roots(0)[:, None]
     result = LeastSquaresResult(**fields)
+    if not domain.plain:
+        vars(result)["_is_free"] = domain.lower < domain.upper
     vars(result)["_accuracy"] = x.size * point.problem.gradient_accuracy
     return result

@@ -38,6 +38,7 @@ def minimize(
     max_evaluations: int | None = None,
     x_scale: ArrayLike | None = None,
     progress: bool = False,
+    workers: int | Function | None = None,
 ) -> Result:
     """Minimize fun(x, *args) + l1·‖x‖₁ within bounds or a set, subject to constraints.
 
@@ -73,6 +74,8 @@ def minimize(
         max_evaluations: The most calls of fun, those for differences included.
         x_scale: The typical size of each variable, or one for all. By default it is estimated.
         progress: Whether to show a progress bar.
+        workers: Evaluates the points of fun's differences in parallel: a number of processes, -1
+            for one on each CPU, or a function like `map`.
 
     Examples:
         >>> result = ds.minimize(lambda x: np.sum((x - 2) ** 2), [0, 0], bounds=[(0, 1), (0, None)])

@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 
 from downslope._engine.sets import ConvexSet
 from downslope._engine.settings import LearningRate
+from downslope.solve._loops.judge import ScipyTolerances
 from downslope.solve._methods.line_search import _Search
 from downslope.solve._problem.arrays import Function
 from downslope.solve._tracking.monitor import Stop
@@ -39,8 +40,11 @@ class Request:
     max_evaluations: int | None = None
     x_scale: ArrayLike | None = None
     progress: bool = False
+    workers: Any = None
     # What SciPy's options add.
     extra_rules: list[_Rule] = field(default_factory=list)
     absolute_step: ArrayLike | None = None
     relative_step: ArrayLike | None = None
     hess_inv_is_dense: bool | None = None  # None leaves it to the size of the problem.
+    is_strict: bool = False  # Whether it comes from `downslope.optimize`.
+    tolerances: ScipyTolerances | None = None

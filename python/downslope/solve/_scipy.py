@@ -21,6 +21,7 @@ _KEYWORDS = (
     "max_evaluations",
     "x_scale",
     "progress",
+    "workers",
 )
 
 

@@ -17,6 +17,8 @@ _SCATTERED_PRODUCT = 1.0  # In the Gram matrix of sparse rows.
 _MATRIX_ENTRY = 4  # Clearing, centring, scaling and copying it.
 _EIGENVALUE_PRODUCT = 0.25
 _DENSE_SWEEP, _SPARSE_SWEEP = 5, 20  # For an entry, over about ten sweeps.
+# So many quadratic models are swept on a working set. Dense softmax and kinks take the second.
+_MODELS, _MODELS_IF_HARD = 3, 9
 _GRAM_SWEEPS = 10  # The same, for an entry of a matrix.
 _CACHE_MISS = 8  # One of several that are under way together.
 _CACHED_COEFFICIENTS = 2**17  # They fill the second cache.
@@ -41,7 +43,7 @@ def one_pass(problem: Problem, outputs: int | None = None) -> float:
         else _READ_BYTE * data.X.dtype.itemsize + outputs * _DENSE_PRODUCT
     )
     if data.is_sparse and data.columns * outputs > _CACHED_COEFFICIENTS:
-        entry += _CACHE_MISS / 2
+        entry += _CACHE_MISS * (1 + outputs) / 4
     vectors = problem.all_rows * SCORE + data.columns * _COEFFICIENT
     return float(CALL + problem.stored * entry + outputs * vectors)
 
@@ -88,11 +90,11 @@ def entries_of(problem: Problem, features: np.typing.NDArray[np.int64]) -> float
 def sweeps(problem: Problem, entries: float) -> float:
     """Of coordinate descent on a working set, with its share of the copying."""
     each = _SPARSE_SWEEP if problem.data.is_sparse else _DENSE_SWEEP
-    return (
-        entries
-        * each
-        * (1 if problem.loss.is_quadratic else 5 if problem.loss.couples_outputs else 2)
-    )
+    loss = problem.loss
+    if loss.is_quadratic:
+        return entries * each
+    is_hard = loss.couples_outputs or not loss.is_smooth
+    return entries * each * (_MODELS_IF_HARD if is_hard and not problem.data.is_sparse else _MODELS)
 
 
 def gram_sweeps(side: int, rows: float) -> float:

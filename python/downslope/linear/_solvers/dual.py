@@ -203,7 +203,7 @@ class Dual(Solver):
     def _sweep(self, rows: Array) -> tuple[Array, float]:
         """One step on each of these rows. Returns those that are not settled, and the gain."""
         problem, kept, gain, shift = self.problem, [], 0.0, 0.0
-        _core.shuffle(rows, int(self._seeds.integers(2**63)))
+        _core.quick_shuffle(rows, int(self._seeds.integers(2**63)))
         size = 1 + _SLICE * problem.data.rows // max(problem.data.stored * problem.outputs, 1)
         norms, crowding, replicas = self._norms, None, None
         if crowd := self._crowd_for(len(rows)):

@@ -6,7 +6,7 @@ import numpy as np
 
 from downslope._engine.checks import Array, real_array
 from downslope.solve._constraints.stated import _Constraint
-from downslope.solve._problem.arrays import dense, square_matrix
+from downslope.solve._problem.arrays import FLOAT64, dense, square_matrix
 from downslope.solve._problem.differences import Differences, function_or_scheme
 from downslope.solve._problem.objective import Objective, complex_values
 
@@ -20,14 +20,15 @@ class Block:
         self.jacobian_is_exact = self.jac is not None or scheme == "complex"
         domain = objective.domain
         self.differences = Differences(
-            self.values, domain.lower, domain.upper, scheme, objective.steps
+            self.values, x.size, domain.lower, domain.upper, scheme, objective.steps
         )
-        self.differences.scales = objective.scales
+        self.differences.set_scales(objective.scales)
         first = self._call(x)
-        self.shape, self.first_values = first.shape, first.astype(np.float64).ravel()
+        self.shape, self.first_values = first.shape, first.ravel()
         try:
             self.lower, self.upper = (
-                np.broadcast_to(np.ravel(limit), first.size) for limit in stated._limits()
+                np.full(first.size, limit if type(limit) is float else np.ravel(limit), float)
+                for limit in stated._limits()
             )
         except ValueError:
             raise ValueError(
@@ -36,24 +37,33 @@ class Block:
             ) from None
 
     def _call(self, x: Array) -> Array:
-        values = real_array(f"the value of {self._name}", self._fun(self._objective.shaped(x)))
+        """A float64 copy of the values."""
+        returned = self._fun(self._objective.shaped(x))
+        if isinstance(returned, float):
+            return np.array(returned)
+        values = real_array(f"the value of {self._name}", returned)
         if values.dtype == bool:
             raise TypeError(f"{self._name} returned a truth value; return g(x), not g(x) <= 0")
-        return values
+        return values.astype(np.float64, "C")
 
     def values(self, x: Array) -> Array:
-        if x.dtype.kind == "c":
+        if x.dtype is not FLOAT64 and x.dtype.kind == "c":
             return complex_values(self._name, self._fun(self._objective.shaped(x))).ravel()
         values = self._call(x)
         if values.shape != self.shape:
             raise ValueError(f"{self._name} returned shape {self.shape}, and then {values.shape}")
-        return values.astype(np.float64).ravel()
+        return values.ravel()
 
     def jacobian(self, x: Array, values: Array) -> Any:
         """A dense or CSR matrix of shape (values, variables), which the caller may reuse."""
         if self.jac is None:
             return self.differences(x, values, self._objective.eps)
         matrix, expected = self.jac(self._objective.shaped(x)), (values.size, x.size)
+        if type(matrix) is np.ndarray and matrix.dtype is FLOAT64:
+            if matrix.shape == expected:
+                return matrix
+            if matrix.shape == x.shape and values.size == 1:
+                return matrix[None]
         name = f"the Jacobian of {self._name}"
         if hasattr(matrix, "tocsr"):
             matrix = matrix.tocsr()

@@ -30,11 +30,12 @@ class LagrangianPoint(Point):
         evaluation: Evaluation,
         multipliers: Array,
         residuals: Array,
-        terms: Array,
+        terms: tuple[float, float],
     ) -> None:
+        """`terms` are the sum of what the constraints add, and that of the magnitudes."""
         self.evaluation, self.multipliers, self.residuals = evaluation, multipliers, residuals
         self._terms = terms
-        super().__init__(problem, evaluation.x, evaluation.own.smooth + float(terms.sum()))
+        super().__init__(problem, evaluation.x, evaluation.own.smooth + terms[0])
 
     @property
     def own(self) -> Point:
@@ -44,25 +45,26 @@ class LagrangianPoint(Point):
     def is_feasible(self) -> bool:  # type: ignore[override]
         """Whether the constraints hold, and only active ones have multipliers."""
         allowed = self.problem.constraints.allowed
-        return bool(
-            (np.maximum(np.abs(self.residuals), self.evaluation.violations) <= allowed).all()
-        )
+        violations = self.evaluation.violations
+        return _core.is_within(violations, allowed) and _core.is_within(self.residuals, allowed)
 
     @property
     def noise(self) -> float:
         constraints = self.problem.constraints
-        magnitude = abs(self.own.value) + float(np.abs(self._terms).sum())
-        return constraints.objective.noise(magnitude) + float(
-            np.abs(self.multipliers) @ constraints.noise
-        )
+        own = constraints.objective.noise(abs(self.evaluation.own.value) + self._terms[1])
+        return own + _core.absolute_dot(self.multipliers, constraints.noise)
 
     def figures(self) -> dict[str, float]:
-        violation = float(self.evaluation.violations.max(initial=0))
-        return {**super().figures(), "fun": self.own.value, "violation": violation}
+        row, here = super().figures(), self.evaluation
+        row["fun"], row["violation"] = here.own.value, _core.peak(here.violations)
+        return row
+
+    def state(self) -> dict[str, Any]:
+        return {"constr_violation": _core.peak(self.evaluation.violations)}
 
     def optimality(self) -> dict[str, Any]:
         constraints, multipliers = self.problem.constraints, self.multipliers
-        products = multipliers * slacks(self.evaluation, multipliers)
+        products = multipliers * constraints.limits.slacks(self.evaluation.values, multipliers)
         return {
             "multipliers": [
                 multipliers[rows].reshape(block.shape or (1,)) for rows, block in constraints.blocks
@@ -70,8 +72,8 @@ class LagrangianPoint(Point):
             "dual_value": self.own.value + float(products.sum()),
             "kkt": KKT(
                 _core.peak(self.projected_gradient) if self.has_gradient else math.nan,
-                float(self.evaluation.violations.max(initial=0)),
-                float(np.abs(products[constraints.lower < constraints.upper]).max(initial=0)),
+                _core.peak(self.evaluation.violations),
+                _core.peak(products[constraints.lower < constraints.upper]),
             ),
         }
 
@@ -84,28 +86,22 @@ class LagrangianPoint(Point):
         return np.asarray(self.evaluation.jacobian[is_active])
 
 
-def slacks(evaluation: Evaluation, multipliers: Array) -> Array:
-    """c less the limit on which each multiplier presses, and zero where there is no multiplier."""
-    constraints, values = evaluation.constraints, evaluation.values
-    limits = np.where(multipliers > 0, constraints.upper, constraints.lower)
-    return np.where(multipliers == 0, 0, values - limits)
-
-
 class Lagrangian(Problem):
     def __init__(self, constraints: Constraints, multipliers: Array) -> None:
         self.constraints, self.multipliers = constraints, multipliers
-        objective, blocks = constraints.objective, [block for _, block in constraints.blocks]
+        objective = constraints.objective
         self.domain, self.eps = objective.domain, objective.eps
         self.scales, self.metric = objective.scales, objective.metric
         self.scales_are_known = objective.scales_are_known
-        self.gradient_is_given = objective.gradient_is_given or any(block.jac for block in blocks)
+        self.gradient_is_given = constraints.gradient_is_given
         self.has_hessian = constraints.has_hessians
-        self.gradient_is_exact = not self.differences_in_use()
+        self.gradient_is_exact = not constraints.differences_in_use
 
     def on(self, evaluation: Evaluation) -> LagrangianPoint:
-        residuals = slacks(evaluation, self.multipliers)
-        terms = self.multipliers * residuals
-        return LagrangianPoint(self, evaluation, self.multipliers, residuals, terms)
+        known = self.multipliers
+        residuals = self.constraints.limits.slacks(evaluation.values, known)
+        terms = _core.dot(known, residuals), _core.absolute_dot(known, residuals)
+        return LagrangianPoint(self, evaluation, known, residuals, terms)
 
     def at(self, x: Array) -> LagrangianPoint:
         return self.on(self.constraints.at(x))
@@ -115,6 +111,8 @@ class Lagrangian(Problem):
 
     def gradient(self, point: Any) -> Array:
         gradient: Array = point.own.gradient
+        if "jacobian" in vars(point.evaluation):
+            return np.asarray(gradient + point.multipliers.dot(point.evaluation.jacobian))
         for rows, matrix in point.evaluation.pieces(point.multipliers):
             gradient = gradient + point.multipliers[rows] @ matrix
         return gradient
@@ -138,8 +136,7 @@ class Lagrangian(Problem):
         return self.on(self.constraints.renew(point.evaluation))
 
     def differences_in_use(self) -> list[Differences]:
-        blocks = (block for _, block in self.constraints.blocks if not block.jacobian_is_exact)
-        return self.constraints.objective.differences_in_use() + [b.differences for b in blocks]
+        return self.constraints.differences_in_use
 
     def gradient_errors(self, point: Any) -> Array | float:
         errors = self.constraints.objective.gradient_errors(point.own)
@@ -178,7 +175,8 @@ class AugmentedLagrangian(Lagrangian):
         residuals = np.where(is_slack, -known / penalties, values - limits)
         multipliers = np.where(is_slack, 0, known + penalties * residuals)
         terms = residuals * (known + penalties * residuals / 2)
-        return LagrangianPoint(self, evaluation, multipliers, residuals, terms)
+        sums = float(terms.sum()), _core.l1_norm(terms)
+        return LagrangianPoint(self, evaluation, multipliers, residuals, sums)
 
     def gradient_at(self, x: Array) -> Array:
         return self.probe(x).gradient

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from downslope import _core
 from downslope._engine.checks import Array
 from downslope._engine.lazy import lazy
 from downslope.solve._constraints.block import Block
@@ -16,11 +17,8 @@ from downslope.solve._problem.objective import NOISE_DEVIATIONS, Objective
 from downslope.solve._problem.point import Point
 from downslope.solve._problem.scales import estimate_scales, weighted_maxima
 
-# A constraint cannot be met more exactly than this many units of rounding of its terms.
-_ROUNDING_UNITS = 16
-# Where a constraint's gradient vanishes, its magnitude is this share of the distance to its limit,
-# or of the magnitude that it had at the start.
-_SHARE_OF_DISTANCE, _SHARE_OF_FIRST = 1e-2, 1e-4
+# Where a constraint's gradient vanishes, its magnitude is this share of that at the start.
+_SHARE_OF_FIRST = 1e-4
 # Up to this many entries, the first Jacobian is kept as a dense matrix, since it is read often.
 _LARGEST_DENSE_JACOBIAN = 10**6
 
@@ -30,21 +28,26 @@ class Evaluation:
 
     def __init__(self, constraints: "Constraints", own: Point, values: Array) -> None:
         self.constraints, self.own, self.x, self.values = constraints, own, own.x, values
-        self.violations = constraints.violations(values)
+        self.violations = constraints.limits.violations(values)
 
     @property
     def is_feasible(self) -> bool:
-        return bool((self.violations <= self.constraints.allowed).all())
+        return _core.is_within(self.violations, self.constraints.allowed)
 
     @property
     def is_finite(self) -> bool:
-        return math.isfinite(self.own.value) and bool(np.isfinite(self.values).all())
+        return math.isfinite(self.own.value) and _are_finite(self.values)
+
+    def has_derivatives(self) -> bool:
+        """Whether a run can go on from here, or end as unbounded."""
+        if self.own.value == -math.inf:
+            return True
+        return _are_finite(self.own.gradient) and _are_finite(self.jacobian)
 
     @lazy
     def jacobian(self) -> Array:
         """As one dense matrix. Large problems use `pieces`, which keeps a sparse one sparse."""
-        matrices = [dense(matrix) for _, matrix in self.pieces()]
-        return np.concatenate([np.zeros((0, self.x.size)), *matrices])
+        return self.constraints.jacobian_at(self.x, self.values)
 
     def pieces(self, wanted: Array | None = None) -> Iterator[tuple[slice, Any]]:
         """The rows and the Jacobian of each constraint, or of each that has a wanted entry."""
@@ -64,15 +67,19 @@ class Constraints:
         ends = itertools.accumulate((block.lower.size for block in blocks), initial=0)
         rows = [slice(*pair) for pair in itertools.pairwise(ends)]
         self.blocks = list(zip(rows, blocks, strict=True))
-        self.objective, self._tolerance = objective, tolerance
+        self.objective, self.tolerance = objective, tolerance
         self.lower = _stack([block.lower for block in blocks])
         self.upper = _stack([block.upper for block in blocks])
+        self.limits = _core.Limits(self.lower, self.upper)
+        self.gradient_is_given = objective.gradient_is_given or any(block.jac for block in blocks)
+        inexact = [block.differences for block in blocks if not block.jacobian_is_exact]
+        self.differences_in_use = objective.differences_in_use() + inexact
         self.has_hessians = objective.has_hessian and all(block.hess for block in blocks)
         # For each row: how much it changes when a variable changes by its size; the error that
         # rounding or noise causes in it; and the violation that counts as none.
         self.magnitudes, self.noise = np.ones(self.lower.size), np.zeros(self.lower.size)
-        self.allowed = self._measured = self._least_magnitudes = np.zeros(self.lower.size)
-        self.rates = self.magnitudes  # As those, for a change by a variable's scale, not its size.
+        self.allowed = self._measured = self.least_magnitudes = np.zeros(self.lower.size)
+        self._measured_at: Evaluation | None = None
         self.incumbent: Evaluation | None = None  # The lowest feasible point so far.
         self.start = Evaluation(self, objective.probe(x), _stack([b.first_values for b in blocks]))
 
@@ -81,28 +88,52 @@ class Constraints:
         start, objective = self.start, self.objective
         if not (start.is_finite and start.own.is_finite):
             return False
-        if (
-            start.values.size * start.x.size <= _LARGEST_DENSE_JACOBIAN
-            and not np.isfinite(start.jacobian).all()
+        if start.values.size * start.x.size <= _LARGEST_DENSE_JACOBIAN and not _are_finite(
+            start.jacobian
         ):
             return False
         if not objective.scales_are_known:
             own = np.array([start.own.value]), start.own.gradient[None]
             others = ((start.violations[rows], matrix) for rows, matrix in start.pieces())
-            objective.set_scales(estimate_scales(start.x, itertools.chain([own], others)))
-            for _, block in self.blocks:
-                block.differences.scales = objective.scales
-            start.own.measure()
+            scales = estimate_scales(start.x, itertools.chain([own], others))
+            if scales is not None or objective.scales is not None:
+                objective.set_scales(scales)
+                for _, block in self.blocks:
+                    block.differences.set_scales(scales)
+                start.own.measure()
         self.measure(start)
-        self._least_magnitudes = _SHARE_OF_FIRST * self._measured
+        self.least_magnitudes = _SHARE_OF_FIRST * self._measured
         return True
 
-    def violations(self, values: Array) -> Array:
-        return np.asarray(np.maximum(np.maximum(self.lower - values, values - self.upper), 0))
+    @property
+    def is_plain(self) -> bool:
+        """Whether the Jacobians are all that is given, and no noise has been measured."""
+        has_rows = self.lower.size > 0 and not (self.differences_in_use or self.has_hessians)
+        return has_rows and self.blocks[0][1].differences.deviations is None
+
+    def values_at(self, x: Array) -> Array:
+        return _stack([block.values(x) for _, block in self.blocks])
+
+    def jacobian_at(self, x: Array, values: Array) -> Array:
+        whole = np.empty((values.size, x.size))
+        for rows, block in self.blocks:
+            if rows.stop > rows.start:
+                matrix = block.jacobian(x, values[rows])
+                whole[rows] = matrix if type(matrix) is np.ndarray else dense(matrix)
+        return whole
 
     def probe(self, x: Array) -> Evaluation:
-        values = _stack([block.values(x) for _, block in self.blocks])
+        values = self.values_at(x)
         return Evaluation(self, self.objective.probe(x), values)
+
+    def rebuilt(
+        self, x: Array, value: float, gradient: Any, values: Array, jacobian: Any
+    ) -> Evaluation:
+        """From what a batch has found. The derivatives may be None."""
+        evaluation = Evaluation(self, Point(self.objective, x, value, gradient), values)
+        if jacobian is not None:
+            evaluation.jacobian = jacobian.reshape(values.size, x.size)
+        return evaluation
 
     def at(self, x: Array) -> Evaluation:
         return self._consider(self.probe(x))
@@ -113,39 +144,33 @@ class Constraints:
             self.incumbent = new
         return new
 
-    def measure(self, here: Evaluation, with_rates: bool = True) -> None:
+    def measure(self, here: Evaluation) -> None:
         """Set the magnitudes and the tolerances from the Jacobian at this point.
 
         Each variable counts with its own size, so a huge one loosens only the rows that it is in.
         """
-        sizes, scales = here.own.sizes, self.objective.scales
-        slopes, terms, scaled = np.zeros((3, here.values.size))
-        for rows, matrix in here.pieces():
-            entries = abs(matrix)
-            terms[rows] = entries @ np.abs(here.x)
-            slopes[rows] = weighted_maxima(entries, sizes, 1)
-            if with_rates:
-                scaled[rows] = weighted_maxima(
-                    entries, np.ones(sizes.size) if scales is None else scales, 1
-                )
-        distances = np.minimum(np.abs(here.values - self.lower), np.abs(here.values - self.upper))
-        floor = np.where(distances < np.inf, _SHARE_OF_DISTANCE * distances, 0)
-        self._measured = magnitudes = np.fmax(slopes, np.maximum(floor, self._least_magnitudes))
-        self.magnitudes = np.where((magnitudes > 0) & (magnitudes < np.inf), magnitudes, 1.0)
-        if with_rates:
-            self.rates = np.fmax(
-                scaled, self.magnitudes / np.max(sizes if scales is None else sizes / scales)
-            )
-        rounding = _ROUNDING_UNITS * self.objective.eps * np.where(terms < np.inf, terms, 0)
-        self.allowed = self._tolerance * np.minimum(self.magnitudes, 1) + rounding
-        self.noise = rounding
+        if here is self._measured_at:
+            return
+        slopes, terms = _row_sizes(here, here.own.sizes)
+        self._measured, self.magnitudes, self.allowed, self.noise = self.limits.measure(
+            here.values, slopes, terms, self.least_magnitudes, self.objective.eps, self.tolerance
+        )
         for rows, block in self.blocks:
-            self.noise[rows] += NOISE_DEVIATIONS * block.differences.noise(math.inf)
-        self._consider(here)
+            if block.differences.deviations is not None:
+                self.noise[rows] += NOISE_DEVIATIONS * block.differences.deviations
+        self._measured_at = self._consider(here)
+
+    def rates(self, here: Evaluation) -> Array:
+        """As the magnitudes there, for a change by a variable's scale and not its size."""
+        self.measure(here)
+        scales = np.ones(here.x.size) if self.objective.scales is None else self.objective.scales
+        least = self.magnitudes / np.max(here.own.sizes / scales)
+        return np.asarray(np.fmax(_row_sizes(here, scales)[0], least))
 
     def calibrate(self, here: Evaluation) -> Evaluation:
         """As `Problem.calibrate`."""
         self.objective.calibrate(here.own)
+        self._measured_at = None
         for rows, block in self.blocks:
             block.differences.measure_noise(here.x, here.values[rows], self.objective.eps)
         return self.renew(here)
@@ -158,4 +183,19 @@ class Constraints:
 
 
 def _stack(parts: list[Array]) -> Array:
-    return np.concatenate([np.zeros(0), *parts])
+    return parts[0] if len(parts) == 1 else np.concatenate(parts) if parts else np.zeros(0)
+
+
+def _are_finite(values: Array) -> bool:
+    return math.isfinite(_core.distance(values))
+
+
+def _row_sizes(here: Evaluation, sizes: Array) -> tuple[Array, Array]:
+    """For each row: max |Jᵢ|·sizeᵢ, and Σ |Jᵢ·xᵢ|."""
+    if "jacobian" in vars(here):
+        return _core.row_sizes(here.jacobian, here.x, sizes)
+    slopes, terms = np.zeros((2, here.values.size))
+    for rows, matrix in here.pieces():
+        entries = abs(matrix)
+        slopes[rows], terms[rows] = weighted_maxima(entries, sizes, 1), entries @ np.abs(here.x)
+    return slopes, terms

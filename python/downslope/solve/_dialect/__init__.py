@@ -3,6 +3,6 @@
 from downslope.solve._dialect.call import method_name, run_request
 from downslope.solve._dialect.callbacks import adapt_callback
 from downslope.solve._dialect.feasible_set import box_from_sides
-from downslope.solve._dialect.options import tolerance_rules
+from downslope.solve._dialect.options import LIMIT_FACTOR
 
-__all__ = ["adapt_callback", "box_from_sides", "method_name", "run_request", "tolerance_rules"]
+__all__ = ["LIMIT_FACTOR", "adapt_callback", "box_from_sides", "method_name", "run_request"]

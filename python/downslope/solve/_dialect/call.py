@@ -18,6 +18,7 @@ from downslope.solve._dialect.feasible_set import (
 )
 from downslope.solve._methods.choice import METHODS
 from downslope.solve._problem.arrays import flat_start
+from downslope.solve._problem.point import Point
 from downslope.solve._request import Request
 from downslope.solve._tracking.result import Result
 from downslope.solve._tracking.watch import Iterate, check_callback
@@ -52,6 +53,8 @@ def run_request(request: Request, is_from_scipy: bool = False) -> Any:
         request.project = box_from_bounds(request.bounds, shape)
 
     request.method = names.own_method(name, request)
+    if name in names.WITHOUT_HESSIAN and is_scipys:
+        request.hess = request.hessp = None
     if hasattr(request.hess, "update"):  # A quasi-Newton strategy, such as SciPy's BFGS().
         request.hess = None
     request.hess_inv_is_dense = {"bfgs": True, "l-bfgs-b": False}.get(name)
@@ -59,6 +62,8 @@ def run_request(request: Request, is_from_scipy: bool = False) -> Any:
     request.progress = request.progress or is_shown
     iterates = [start.reshape(shape)] if options.pop("return_all", False) else None
     names.translate_options(name, request, options)
+    if is_scipys:
+        names.add_defaults(name, request, start.size)
     request.options = options
     heeds_answer = name not in SCIPY_METHODS or name == "trust-constr"
     request.callback = _watcher(request.callback, is_scipys, heeds_answer, iterates)
@@ -79,12 +84,12 @@ def run_request(request: Request, is_from_scipy: bool = False) -> Any:
 def _watcher(given: Any, is_scipys: bool, heeds_answer: bool, iterates: list[Any] | None) -> Any:
     if check_callback(given) is None and iterates is None:
         return None
-    callback = None if given is None else adapt_callback(given, is_scipys)
+    callback = None if given is None else adapt_callback(given, is_scipys, False)
 
-    def watch(iterate: Iterate) -> object:
+    def watch(point: Point, iterate: Iterate) -> object:
         if iterates is not None:
             iterates.append(iterate.x.copy())
-        answer = callback(iterate) if callback else None
+        answer = callback(point, iterate) if callback else None
         return answer if heeds_answer else None
 
     return watch

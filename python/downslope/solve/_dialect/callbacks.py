@@ -6,7 +6,10 @@ from typing import Any
 import numpy as np
 
 from downslope.solve._problem.arrays import Function
-from downslope.solve._tracking.watch import Callback, Iterate
+from downslope.solve._problem.point import Point
+from downslope.solve._problem.residuals import ResidualPoint
+from downslope.solve._tracking.run import Watcher
+from downslope.solve._tracking.watch import Iterate
 
 
 class _IterateArray(np.ndarray[Any, Any], Iterate):  # type: ignore[misc]
@@ -33,13 +36,17 @@ def _as_array(iterate: Iterate) -> _IterateArray:
     return array
 
 
-def _state(iterate: Iterate) -> Any:
+def _state(point: Point, iterate: Iterate, is_strict: bool) -> Any:
     from scipy.optimize import OptimizeResult
 
-    return OptimizeResult(vars(iterate), niter=iterate.nit, optimality=iterate.grad_norm)
+    state = OptimizeResult(vars(iterate), niter=iterate.nit, optimality=iterate.grad_norm)
+    state.update(point.state())
+    if is_strict and isinstance(point, ResidualPoint):
+        state.update(fun=point.residuals.copy(), nfev=point.problem.trials)
+    return state
 
 
-def adapt_callback(callback: Function, is_scipys: bool) -> Callback:
+def adapt_callback(callback: Function, is_scipys: bool, is_strict: bool) -> Watcher:
     """`is_scipys` says that the callback cannot have been written for an `Iterate`."""
     try:
         parameters = inspect.signature(callback).parameters
@@ -52,7 +59,9 @@ def adapt_callback(callback: Function, is_scipys: bool) -> Callback:
         and parameter.kind <= parameter.POSITIONAL_OR_KEYWORD
     ]
     if set(parameters) == {"intermediate_result"}:
-        return lambda iterate: callback(intermediate_result=_state(iterate))
+        return lambda point, iterate: callback(
+            intermediate_result=_state(point, iterate, is_strict)
+        )
     if len(required) == 2:
-        return lambda iterate: callback(iterate.x.copy(), _state(iterate))
-    return lambda iterate: callback(iterate.x if is_scipys else _as_array(iterate))
+        return lambda point, iterate: callback(iterate.x.copy(), _state(point, iterate, is_strict))
+    return lambda point, iterate: callback(iterate.x if is_scipys else _as_array(iterate))

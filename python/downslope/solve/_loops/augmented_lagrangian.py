@@ -10,11 +10,13 @@ from collections.abc import Callable
 
 import numpy as np
 
+from downslope import _core
 from downslope.solve._constraints.lagrangian import AugmentedLagrangian, LagrangianPoint
 from downslope.solve._constraints.stacked import Evaluation
 from downslope.solve._loops import verdicts
 from downslope.solve._loops.convergence import GradientTest
 from downslope.solve._loops.descend import descend
+from downslope.solve._loops.judge import Judge
 from downslope.solve._methods.base import LOOSE_TOLERANCE, Method
 from downslope.solve._problem.point import Point
 from downslope.solve._tracking.result import Status, Verdict
@@ -27,8 +29,7 @@ _FIRST_PENALTY = 10
 _PENALTY_GROWTH, _GOOD_REDUCTION = 10, 0.1
 # The first round is solved loosely, since its multipliers are poor, and each further one tighter.
 _FIRST_TOLERANCE, _TIGHTENING = 1e-3, 10
-# The problem is infeasible after this many rounds that fail to reduce the violation to this share.
-_MOST_IDLE_ROUNDS, _SOME_REDUCTION = 10, 0.7
+_PATIENCE = 10  # Rounds that fail to reduce the violation. The penalty grows in each.
 # Far from the constraints, f may fall faster than a weak penalty rises. A round whose violation
 # grows by _RUNAWAY, or that cannot return to a feasible point that was seen, starts again under a
 # penalty that is _RESTART_GROWTH times as large.
@@ -44,8 +45,7 @@ def _extent(here: Evaluation) -> float:
 class _Rounds:
     def __init__(self, start: Evaluation, run: Run) -> None:
         self._constraints, self._run = start.constraints, run
-        self._constraints.measure(start)
-        self._first_rates = self._rates = self._constraints.rates
+        self._first_rates = self._rates = self._constraints.rates(start)
         self._multipliers, self._runaway = np.zeros(start.values.size), math.inf
         problem, extent = start.own.problem, _extent(start)
         slopes = np.abs(start.own.gradient) + problem.domain.l1
@@ -55,7 +55,7 @@ class _Rounds:
 
     def _begin(self, here: Evaluation) -> LagrangianPoint:
         """The point, under the multipliers and penalties of a new round."""
-        self._rates = rates = self._constraints.rates
+        self._rates = rates = self._constraints.rates(here)
         self._runaway = _RUNAWAY * np.max(here.violations / rates, initial=_extent(here))
         penalties = self._penalty / rates / rates
         return AugmentedLagrangian(self._constraints, self._multipliers, penalties).on(here)
@@ -71,8 +71,8 @@ class _Rounds:
             return point, verdict
         test = GradientTest(point)
         final = 0 if run.monitor._has_goal() else new_method().tolerance
-        tolerance, last_residual, least_violation = _FIRST_TOLERANCE, math.inf, math.inf
-        idle_rounds = restarts = 0
+        tolerance, last_residual, restarts = _FIRST_TOLERANCE, math.inf, 0
+        judge = Judge(point, run, test, _PATIENCE)
         for _ in range(_MOST_ROUNDS):
             start, tolerance = self._begin(here), max(tolerance, final)
             end, verdict = descend(start, new_method(), run, test, tolerance, self._observe)
@@ -92,18 +92,19 @@ class _Rounds:
                 if point.gradient_norm == 0 or (final and test.holds(point, final)):
                     return point, verdicts.OPTIMAL
                 tolerance = min(tolerance, _TIGHTENING * final)
+            elif here.is_feasible:
+                judge.begin_at(point)
             else:
-                violation = float(np.max(here.violations / self._first_rates))
-                if violation < _SOME_REDUCTION * least_violation or here.is_feasible:
-                    least_violation, idle_rounds = violation or math.inf, 0
-                elif (idle_rounds := idle_rounds + 1) >= _MOST_IDLE_ROUNDS:
+                judge.note(point, _core.peak(here.violations / self._first_rates), counts=False)
+                if judge.is_idle:
                     if constraints.incumbent is None or restarts == _MOST_RESTARTS:
                         return point, verdicts.INFEASIBLE
                     # The idle rounds have raised the penalty, which need not all stay.
-                    here, restarts, idle_rounds = constraints.incumbent, restarts + 1, 0
-                    self._penalty *= _RESTART_GROWTH / _PENALTY_GROWTH**_MOST_IDLE_ROUNDS
+                    here, restarts = constraints.incumbent, restarts + 1
+                    self._penalty *= _RESTART_GROWTH / _PENALTY_GROWTH**_PATIENCE
                     self._multipliers = np.zeros(here.values.size)
-                    last_residual = least_violation = math.inf
+                    last_residual = math.inf
+                    judge.begin_at(point)
                     constraints.measure(here)
                     continue
             residual = float(np.max(np.abs(point.residuals) / self._first_rates, initial=0))

@@ -50,7 +50,7 @@ def solve_constrained(
     test = GradientTest(start.own)
     for solver in solvers:
         point, verdict = _solve_until_best(solver, start, test, run)
-        if verdict.status not in (Status.STALLED, Status.INFEASIBLE) or run.monitor._verdict:
+        if verdict not in (verdicts.STALLED, verdicts.INFEASIBLE) or run.monitor._verdict:
             break
         start = constraints.incumbent or start
         constraints.measure(start)

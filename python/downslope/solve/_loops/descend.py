@@ -1,21 +1,19 @@
 """The loop of every method that lowers one function."""
 
+import math
 from collections.abc import Callable
 
 from downslope import _core
 from downslope.solve._loops import diagnosis, verdicts
 from downslope.solve._loops.convergence import GradientTest
+from downslope.solve._loops.judge import Judge, ScipyTolerances, has_goal
 from downslope.solve._methods.base import Method
 from downslope.solve._problem.point import Point
 from downslope.solve._tracking.result import Status, Verdict
 from downslope.solve._tracking.run import Run
 from downslope.solve._tracking.stop import ObjectiveChange, ParameterChange
 
-# Newton's step may rescue a stalled method this often. Beyond that, the method is unfit.
-_MOST_RESCUES = 20
-# Where f is level, the gradient must fall to this share to count as progress. One by differences
-# must fall further, since steps that follow its error reduce it too.
-_GRADIENT_PROGRESS, _DIFFERENCES_PROGRESS = 0.99, 0.5
+_REAL_GAIN = 1e-5  # See `Progress`. Across kinks, L-BFGS gains about five digits before it crawls.
 _DIVERGED_RISE = 1e3  # A fixed rate has diverged once f has risen by this multiple of itself.
 # A rule on the size of the steps has fired too early if the gradient is within this share of the
 # first one, and is not small by this tolerance.
@@ -24,40 +22,25 @@ _UNCHANGED, _SMALL_GRADIENT = 0.5, 1e-4
 _CAUTIOUS_SHARE = 0.1
 
 
-class _Progress:
-    """Keeps the lowest point, and counts the steps since the value or the gradient last fell."""
-
-    def __init__(self, start: Point) -> None:
-        self.best, self.idle = start, 0
-        self._goal, self._gradient_norm = start.value - start.noise, start.gradient_norm
-        self._share = (
-            _GRADIENT_PROGRESS if start.problem.gradient_is_exact else _DIFFERENCES_PROGRESS
-        )
-
-    def note(self, point: Point) -> None:
-        self.idle += 1
-        if point.value < self.best.value:
-            self.best = point
-        if point.value < self._goal:
-            self._goal, self.idle = point.value - point.noise, 0
-            self._gradient_norm = point.gradient_norm
-        elif point.gradient_norm < self._share * self._gradient_norm:
-            self._gradient_norm, self.idle = point.gradient_norm, 0
-
-
 class _Descend:
     is_on_plateau = False
 
     def __init__(
-        self, start: Point, method: Method, run: Run, test: GradientTest, tolerance: float
+        self,
+        start: Point,
+        method: Method,
+        run: Run,
+        test: GradientTest,
+        tolerance: float,
+        tolerances: ScipyTolerances | None = None,
     ) -> None:
         self._start, self._method, self._run = start, method, run
         self._test, self._tolerance = test, tolerance
-        self._progress, self._rescues = _Progress(start), 0
+        self._judge = Judge(start, run, test, method.patience, _REAL_GAIN, tolerances)
         self._uses_differences = not start.problem.gradient_is_exact
 
     def until_verdict(self, observe: Callable[[Point], Verdict | None]) -> tuple[Point, Verdict]:
-        point, method, progress, test = self._start, self._method, self._progress, self._test
+        point, method, judge, test = self._start, self._method, self._judge, self._test
         while True:
             point, outcome = self._advance(point)
             if isinstance(outcome, Verdict):
@@ -65,9 +48,9 @@ class _Descend:
                     return point, outcome
                 outcome = lower
             if not outcome.is_finite or test.has_run_away(outcome):
-                return progress.best, self._explain_runaway(outcome)
+                return judge.best, self._explain_runaway(outcome)
             point = outcome
-            progress.note(point)
+            judge.note(point)
             test.note_step(point)
             if verdict := observe(point):
                 if self._is_crawling(point):
@@ -78,35 +61,62 @@ class _Descend:
                         break
                     point, verdict = lower, observe(lower)
                 if verdict:
-                    return point if method.smooth else progress.best, verdict
+                    return point if method.smooth else judge.best, verdict
 
     def _advance(self, point: Point) -> tuple[Point, Point | Verdict]:
         """The point, perhaps with a better gradient, and the next one or the reason for none."""
-        method, progress, test = self._method, self._progress, self._test
+        method, judge, test = self._method, self._judge, self._test
         if self._uses_differences and method.smooth:
             point = test.with_fit_gradient(point, self._tolerance)
             if diagnosis.is_lost_in_noise(point, test) and not diagnosis.has_kink(point):
                 return point, verdicts.AT_PRECISION
         if point.gradient_norm == 0 or (self._tolerance and self._has_converged(point)):
             return point, verdicts.STATIONARY
+        if judge.meets_scipys_test(point):
+            return point, verdicts.WITHIN_SCIPYS
         if verdict := self._run.exhausted():
             start = self._start.value
             if (
                 method.lr_is_given
                 and point.value - start > _DIVERGED_RISE * abs(start) + test.first_gradient
             ):
-                return progress.best, verdicts.OVERSHOT
-            return point if method.smooth else progress.best, verdict
-        if progress.idle < method.patience and (new := method.step(point)) is not None:
-            return point, new
+                return judge.best, verdicts.OVERSHOT
+            return point if method.smooth else judge.best, verdict
+        is_slow = method.patience < math.inf and judge.has_crawled()
+        if is_slow and (verdict := diagnosis.roughness(point, test, method)):
+            return judge.best, verdict
+        if not judge.is_idle:
+            point, new = self._run_batch(point)
+            if (new := new or method.step(point)) is not None:
+                return point, new
         return self._after_stall(point)
+
+    def _run_batch(self, point: Point) -> tuple[Point, Point | None]:
+        """The last iterate that has been recorded, and the next one if the batch has found it."""
+        run, objective = self._run, self._run.objective
+        if not (
+            self._method.takes_batch(point) and (batch := self._judge.new_batch(self._tolerance))
+        ):
+            return point, None
+        try:
+            self._method.run_batch(batch, point)
+        finally:
+            if rows := batch.rows:
+                point = objective.consider(Point(objective, *batch.last()[:3]))
+                run.take_rows(rows, point, has_violations=False)
+                if point.value < self._judge.best.value:
+                    self._judge.best = point
+            new = (found := batch.next()) and objective.consider(Point(objective, *found[:3]))
+            if found := batch.lowest_below((objective.incumbent or point).value):
+                objective.consider(Point(objective, *found[:3]))
+        return point, new
 
     def _has_converged(self, point: Point) -> bool:
         own = self._method.has_converged(point)
         return self._test.holds(point, self._tolerance) if own is None else own
 
     def _after_stall(self, point: Point) -> tuple[Point, Point | Verdict]:
-        method, best, problem = self._method, self._progress.best, point.problem
+        method, best, problem = self._method, self._judge.best, point.problem
         if not method.smooth or point.value > best.value + point.noise:
             point = best
         if method.smooth and not problem.is_calibrated(point):
@@ -117,8 +127,7 @@ class _Descend:
             if method.can_restart:
                 return self._advance(point)
         outcome = diagnosis.examine_stall(point, method, self._test)
-        self._rescues += 1
-        if isinstance(outcome, Point) and self._rescues > _MOST_RESCUES:
+        if isinstance(outcome, Point) and not self._judge.allows_rescue(point):
             return outcome, verdicts.STALLED
         return point, outcome
 
@@ -165,13 +174,15 @@ def descend(
     return _Descend(start, method, run, test, tolerance).until_verdict(observe)
 
 
-def solve_unconstrained(start: Point, method: Method, run: Run) -> tuple[Point, Verdict]:
+def solve_unconstrained(
+    start: Point, method: Method, run: Run, tolerances: ScipyTolerances | None
+) -> tuple[Point, Verdict]:
     point, verdict = start, run.observe(start)
     if not start.is_finite:
         return start, verdicts.NON_FINITE
     test = GradientTest(start)
     if verdict is None or (verdict.status is Status.CONVERGED and method.leave_saddle(start)):
-        point, verdict = _descend_twice_if_in_doubt(start, method, run, test)
+        point, verdict = _descend_twice_if_in_doubt(start, method, run, test, tolerances)
     is_claim = verdict.status is Status.CONVERGED or verdict is verdicts.CRAWLED
     if is_claim and diagnosis.gradient_is_wrong(point, test):
         verdict = verdicts.WRONG_GRADIENT
@@ -179,15 +190,15 @@ def solve_unconstrained(start: Point, method: Method, run: Run) -> tuple[Point, 
 
 
 def _descend_twice_if_in_doubt(
-    start: Point, method: Method, run: Run, test: GradientTest
+    start: Point, method: Method, run: Run, test: GradientTest, tolerances: ScipyTolerances | None
 ) -> tuple[Point, Verdict]:
     """Long early steps are the usual way onto a plateau, and estimated scales may be misleading.
 
     So a run that ends on one, or stalls under those, is made again without either.
     """
-    objective, tolerance = run.objective, 0 if run.monitor._has_goal() else method.tolerance
+    objective, tolerance = run.objective, 0 if has_goal(run, tolerances) else method.tolerance
     has_guessed = objective.metric is not None and not objective.scales_are_known
-    first = _Descend(start, method, run, test, tolerance)
+    first = _Descend(start, method, run, test, tolerance, tolerances)
     point, verdict = first.until_verdict(run.observe)
     is_in_doubt = (
         first.is_on_plateau if verdict.success else verdict is verdicts.STALLED and has_guessed
@@ -196,7 +207,8 @@ def _descend_twice_if_in_doubt(
         return point, verdict
     objective.incumbent, objective.metric = start, None if has_guessed else objective.metric
     try:
-        second, outcome = descend(start, cautious, run, test, tolerance, run.observe)
+        again = _Descend(start, cautious, run, test, tolerance, tolerances)
+        second, outcome = again.until_verdict(run.observe)
     finally:
         objective.consider(point)
     margin = point.noise + method.tolerance * test.reference(point)

@@ -1,5 +1,7 @@
 """The checks that guard a verdict: on wrong gradients, plateaus, kinks, noise and stalls."""
 
+import math
+
 import numpy as np
 
 from downslope import _core
@@ -24,13 +26,12 @@ _WRONG_SHARE, _WRONG_NOISE_MULTIPLE, _SHORTER_STEPS, _SAME_ERROR = 1e-5, 16, (3,
 # over that size now changes f by less than _FLAT_SHARE. Twenty bisections find the plateau's edge
 # to a millionth of the way back to the start.
 _FLAT_SHARE, _PLATEAU_DISTANCE, _PLATEAU_BISECTIONS = 1e-5, 1e-2, 20
-# The gradient is compared at eps^0.3 of x on both sides. At a kink, that at x is off their middle
-# by this share of their difference. Near a smooth minimum, the difference is this multiple of it.
-_KINK_STEP_EXPONENT, _OFF_MIDDLE, _SMOOTH_SPAN = 0.3, 0.25, 1e3
-# Where several kinks meet, the difference keeps this share at points that are so much nearer.
-_SAME_JUMP, _NEARER = 0.25, 16
+# A second difference is taken over these shares of x. From one to the next it falls to 1/8 at a
+# kink, which is within this range, to 1/64 on a smooth function, and not at all in noise.
+_KINK_STEPS, _KINK_RATIOS = [4e-3 / 8**k for k in range(6)], (1 / 24, 1 / 3)
 # Noise beyond this share of the reference is not rounding, and no minimum is claimed through it.
 _MOST_NOISE = 1e-6
+_VISIBLE_NOISE = 1e-9  # The same, beyond which it spoils a Hessian from the values alone.
 _DRIFT_NOISE = 1e3  # The same, as a multiple of rounding, once x has drifted far from the start.
 _DIFFERENCE_STEPS = 4  # A gradient by differences cannot see a minimum within this many steps.
 _ERROR_DEVIATIONS = 3  # A gradient by differences is zero if it is within this many of its errors.
@@ -112,24 +113,40 @@ def leave_plateau(point: Point, start: Point, is_flat: Array) -> Point | None:
 
 
 def has_kink(point: Point) -> bool:
-    """Whether the gradient jumps near this point, rather than changing alike on both sides."""
-    problem, x, direction = point.problem, point.x, point.scaled_gradient
-    if not (norm := _core.distance(direction)):
-        return False
-    length = problem.eps**_KINK_STEP_EXPONENT * problem.extent_along(x, direction) / norm
-    ends = [_core.combine(1, x, sign * length, direction) for sign in (1, -1)]
-    if any(_core.distance(end, problem.domain.nearest(end)) for end in ends):
-        return False
-    ahead, behind = (problem.gradient_at(end) for end in ends)
-    middle, span = _core.combine(0.5, ahead, 0.5, behind), _core.distance(ahead, behind)
-    if span > _SMOOTH_SPAN * point.gradient_norm:
-        return False
-    if not _core.distance(middle, point.gradient) <= _OFF_MIDDLE * span:
-        return True
-    if not problem.gradient_is_exact:
-        return False  # Differences smooth a kink over about this distance.
-    nearer = (_core.combine(1, x, sign * length / _NEARER, direction) for sign in (1, -1))
-    return _core.distance(*map(problem.gradient_at, nearer)) > _SAME_JUMP * span
+    """Whether the values near this point have a corner, over two or more ranges of distance."""
+    problem, x, domain = point.problem, point.x, point.problem.domain
+    move = point.sizes * generic_direction(x.size)
+    if domain.lower is not None and domain.upper is not None:
+        move *= np.minimum(x - domain.lower, domain.upper - x) > _KINK_STEPS[0] * np.abs(move)
+    last, corners = math.nan, 0
+    for step in _KINK_STEPS:
+        ends = [_core.combine(1, x, sign * step, move) for sign in (1, -1)]
+        if not domain.separable and any(_core.distance(z, domain.nearest(z)) for z in ends):
+            return False
+        bend = abs(sum(problem.probe(end).smooth - point.smooth for end in ends))
+        if not bend > point.noise:
+            return False
+        corners = corners + 1 if _KINK_RATIOS[0] * last < bend < _KINK_RATIOS[1] * last else 0
+        if corners == 2:
+            return True
+        last = bend
+    return False
+
+
+def roughness(point: Point, test: GradientTest, method: Method | None = None) -> Verdict | None:
+    """The verdict on a stall, if the function is not smooth here. Noise must have been measured."""
+    is_kinked, size = has_kink(point), max(test.reference(point), abs(point.value))
+    # Newton's method can do nothing with differences of differences of such values.
+    is_blurred = not point.problem.gradient_is_exact and point.own.noise > _VISIBLE_NOISE * size
+    if not (is_kinked or is_blurred or is_too_noisy(point, test)):
+        return None
+    if method is not None and method.has_nearly_converged(point):
+        return verdicts.AS_ROUGHNESS_ALLOWS
+    if is_kinked:
+        return verdicts.KINKED
+    is_level = point.stationarity <= _ERROR_DEVIATIONS * math.sqrt(point.own.noise * size)
+    is_minimum = is_level and point.is_feasible and not is_too_noisy(point, test)
+    return verdicts.AT_PRECISION if is_minimum else verdicts.NOISY
 
 
 def is_too_noisy(point: Point, test: GradientTest) -> bool:
@@ -179,6 +196,8 @@ def examine_stall(point: Point, method: Method, test: GradientTest) -> Point | V
         return verdicts.WRONG_GRADIENT
     if not method.smooth:
         return verdicts.UNCERTIFIED
+    if rough := roughness(point, test, method):
+        return rough
     if not problem.domain.separable:
         is_near = point.stationarity <= short * test.first_gradient
         return verdicts.AT_PRECISION if is_near else verdicts.STALLED
@@ -194,6 +213,4 @@ def examine_stall(point: Point, method: Method, test: GradientTest) -> Point | V
     has_arrived = (
         is_level or is_within_reach(point, line.direction) or test.holds(point, TIGHT_TOLERANCE)
     )
-    if not has_arrived or is_too_noisy(point, test) or has_kink(point):
-        return verdicts.STALLED
-    return verdicts.AT_PRECISION
+    return verdicts.AT_PRECISION if has_arrived else verdicts.STALLED

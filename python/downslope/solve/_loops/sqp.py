@@ -5,57 +5,34 @@ import math
 import numpy as np
 
 from downslope import _core
-from downslope._engine.checks import Array
 from downslope.solve._constraints.lagrangian import Lagrangian, LagrangianPoint
 from downslope.solve._constraints.stacked import Evaluation
 from downslope.solve._loops import diagnosis, verdicts
 from downslope.solve._loops.convergence import GradientTest
+from downslope.solve._loops.judge import Judge, ScipyTolerances, has_goal
 from downslope.solve._methods.base import LOOSE_TOLERANCE, TIGHT_TOLERANCE
-from downslope.solve._methods.sqp import Sqp
-from downslope.solve._methods.subproblem import Solution
+from downslope.solve._methods.sqp import Solution, Sqp
 from downslope.solve._problem.point import Point
 from downslope.solve._tracking.result import Verdict
 from downslope.solve._tracking.run import Run
 
-# Progress is a fall in the objective, or of the violation or the gradient to _PROGRESS of their
-# least values. The run has stalled after _PATIENCE steps without any.
-_PROGRESS, _PATIENCE = 0.9, 15
-# A stalled run goes on from the Hessian itself, at most this often.
-_MOST_RESCUES = 5
-
-
-class _Progress:
-    def __init__(self, start: Evaluation) -> None:
-        self._units = start.constraints.magnitudes
-        self._value = self._violation = self._gradient = math.inf
-        self.idle = 0
-
-    def note(self, point: LagrangianPoint, is_elastic: bool) -> None:
-        here = point.evaluation
-        violation = 0.0 if here.is_feasible else float(np.sum(here.violations / self._units))
-        self.idle += 1
-        if violation < _PROGRESS * self._violation:
-            self._violation, self._value, self.idle = violation, point.value, 0
-        if is_elastic:
-            return
-        if point.value < self._value - point.noise:
-            self._value, self.idle = point.value, 0
-        if point.stationarity < _PROGRESS * self._gradient:
-            self._gradient, self.idle = point.stationarity, 0
+_PATIENCE = 15  # Steps. The merit function lets the iterates wander for a few.
+_REAL_GAIN = 1e-4  # See `Progress`. Across kinks, each digit costs SQP about ten steps.
 
 
 class _Loop:
-    def __init__(self, start: Evaluation, run: Run) -> None:
+    def __init__(self, start: Evaluation, run: Run, tolerances: ScipyTolerances | None) -> None:
         self._constraints, self._run, self._sqp = start.constraints, run, Sqp(start)
-        self._test, self._progress = GradientTest(start.own), _Progress(start)
-        self._tolerance = 0 if run.monitor._has_goal() else TIGHT_TOLERANCE
-        self._multipliers, self._rescues = np.zeros(start.values.size), 0
-        self._saddle_value = math.inf
-        self._rescued_at: Array | None = None
+        self._test = GradientTest(start.own)
+        self._tolerance = 0 if has_goal(run, tolerances) else TIGHT_TOLERANCE
+        self._multipliers, self._saddle_value = np.zeros(start.values.size), math.inf
+        self._judge = Judge(start.own, run, self._test, _PATIENCE, _REAL_GAIN, tolerances)
+        self._row_weights, self._was_rescued = 1 / self._constraints.magnitudes, False
 
     def _linearize(self, here: Evaluation) -> tuple[LagrangianPoint, Solution | None]:
         """The point under the multipliers of its subproblem, and that subproblem's solution."""
-        self._constraints.measure(here, with_rates=False)
+        here.jacobian  # noqa: B018
+        self._constraints.measure(here)
         solution = self._sqp.propose(here)
         if solution is not None:
             self._multipliers = solution.multipliers
@@ -68,36 +45,67 @@ class _Loop:
             point, solution = self._linearize(here)
         verdict = self._run.observe(point)
         while verdict is None:
+            has_learned = False
             if (fit := test.with_fit_gradient(point, self._tolerance)) is not point:
                 assert isinstance(fit, LagrangianPoint)
                 point, solution = self._linearize(fit.evaluation)
             if self._is_optimal(point):
                 if (new := self._leave_saddle(point)) is None:
                     return point, verdicts.OPTIMAL
-            elif verdict := self._run.exhausted():
+            elif verdict := self._run.exhausted() or self._crawl_verdict(point):
                 break
-            elif solution is None or self._progress.idle >= _PATIENCE:
+            elif solution is None or self._judge.is_idle:
                 new = None
+            elif self._constraints.is_plain and (batch := self._judge.new_batch(self._tolerance)):
+                (point, new), has_learned = self._run_batch(batch, point), True
+                if new is None:
+                    point, solution = self._linearize(point.evaluation)
             else:
-                new = sqp.search(point.evaluation, solution)
+                new = sqp.search(point.evaluation)
             if new is None:
                 point, solution, verdict = self._after_stall(point, solution)
                 continue
             if new.own.value == -math.inf or test.has_run_away(new.own):
                 return point, verdicts.UNBOUNDED
-            if not (is_exact and sqp.use_hessian_at(point.problem.on(new))):
-                sqp.learn(point, new)
+            if not (has_learned or (is_exact and sqp.use_hessian_at(point.problem.on(new)))):
+                sqp.learn(new)
             test.note_step(new.own)
             point, solution = self._linearize(new)
-            self._progress.note(point, solution is not None and solution.penalties is not None)
+            violation = 0.0 if new.is_feasible else _core.dot(new.violations, self._row_weights)
+            self._judge.note(point, violation, solution is None or not solution.is_elastic)
             verdict = self._run.observe(point)
         return point, verdict
+
+    def _run_batch(
+        self, batch: _core.Batch, point: LagrangianPoint
+    ) -> tuple[LagrangianPoint, Evaluation | None]:
+        """The last iterate that has been recorded, and the next one unless the search has failed."""
+        constraints = self._constraints
+        try:
+            self._sqp.run_batch(batch, self._row_weights)
+        finally:
+            if rows := batch.rows:
+                *found, self._multipliers = batch.last()
+                point = Lagrangian(constraints, self._multipliers).on(constraints.rebuilt(*found))
+                self._run.take_rows(rows, point, has_violations=True)
+            new = (found := batch.next()) and constraints.rebuilt(*found[:-1])
+            seen = constraints.incumbent
+            if found := batch.lowest_below(math.inf if seen is None else seen.own.value):
+                is_new = new and new.own.value == found[1]
+                constraints.incumbent = new if is_new else constraints.rebuilt(*found[:-1])
+        return point, new
+
+    def _crawl_verdict(self, point: LagrangianPoint) -> Verdict | None:
+        is_slow = self._judge.has_crawled() and point.evaluation.is_feasible
+        return diagnosis.roughness(point, self._test) if is_slow else None
 
     def _leave_saddle(self, point: LagrangianPoint) -> Evaluation | None:
         if point.value >= self._saddle_value - point.noise or self._run.exhausted():
             return None  # The run has come back to it.
-        self._saddle_value, self._progress = point.value, _Progress(point.evaluation)
-        return self._sqp.leave_saddle(point)
+        self._saddle_value = point.value
+        if (lower := self._sqp.leave_saddle(point)) is not None:
+            self._judge.begin_at(point)
+        return lower
 
     def _is_optimal(self, point: LagrangianPoint) -> bool:
         if not point.is_feasible:
@@ -105,6 +113,8 @@ class _Loop:
         if point.gradient_norm == 0 or (
             self._tolerance and self._test.holds(point, self._tolerance)
         ):
+            return True
+        if self._judge.meets_scipys_test(point):
             return True
         return diagnosis.is_lost_in_noise(point, self._test) and not diagnosis.has_kink(point)
 
@@ -116,6 +126,8 @@ class _Loop:
         if point.is_feasible and test.holds(point, TIGHT_TOLERANCE):
             return point, solution, verdicts.OPTIMAL
         sqp.forget_merits()
+        if here.is_feasible and not problem.is_calibrated(point) and diagnosis.has_kink(point):
+            return point, solution, verdicts.KINKED
         if not problem.is_calibrated(point):
             calibrated = problem.calibrate(point)
             if not calibrated.is_finite:
@@ -123,16 +135,18 @@ class _Loop:
             return *self._linearize(calibrated.evaluation), None
         if diagnosis.gradient_is_wrong(point, test):
             return point, solution, verdicts.WRONG_GRADIENT
-        is_elastic = solution is None or solution.penalties is not None
-        is_repeated = self._rescued_at is here.x
+        is_elastic = solution is None or solution.is_elastic
+        if not is_elastic and (rough := diagnosis.roughness(point, test)):
+            return point, solution, rough
         has_hessian = not is_elastic and sqp.use_hessian_at(point)
         if not has_hessian:
             sqp.reset(here)
         point, solution = self._linearize(here)
         if has_hessian and solution is not None and self._has_arrived(point, solution):
             return point, solution, verdicts.AT_PRECISION
-        self._rescues, self._rescued_at, self._progress.idle = self._rescues + 1, here.x, 0
-        if not is_repeated and self._rescues <= (1 if is_elastic else _MOST_RESCUES):
+        # A second start from inconsistent constraints would only repeat the first.
+        is_spent, self._was_rescued = is_elastic and self._was_rescued, True
+        if self._judge.allows_rescue(point) and not is_spent:
             return point, solution, None
         return point, solution, verdicts.STALLED if here.is_feasible else verdicts.INFEASIBLE
 
@@ -140,13 +154,12 @@ class _Loop:
         """Whether Newton's step, or what it would gain, is lost in rounding."""
         is_near = diagnosis.is_within_reach(point, newton.step)
         is_level = abs(_core.dot(point.projected_gradient, newton.step)) <= point.noise
-        return (
-            point.is_feasible
-            and (is_near or is_level or self._test.holds(point, LOOSE_TOLERANCE))
-            and not diagnosis.is_too_noisy(point, self._test)
-            and not diagnosis.has_kink(point)
+        return point.is_feasible and (
+            is_near or is_level or self._test.holds(point, LOOSE_TOLERANCE)
         )
 
 
-def solve_by_sqp(start: Evaluation, run: Run) -> tuple[Point, Verdict]:
-    return _Loop(start, run).solve(start)
+def solve_by_sqp(
+    tolerances: ScipyTolerances | None, start: Evaluation, run: Run
+) -> tuple[Point, Verdict]:
+    return _Loop(start, run, tolerances).solve(start)

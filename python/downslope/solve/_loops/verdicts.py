@@ -22,9 +22,18 @@ WRONG_GRADIENT = Verdict(
 )
 STALLED = Verdict(
     Status.STALLED,
-    "The run stalled: no step lowers the objective, yet the gradient has not vanished. If the "
-    'objective has kinks, use l1= or method="subgradient"; if it is noisy, use ds.train; '
-    "otherwise give x_scale or jac.",
+    "The run stalled: no step lowers the objective, yet the gradient has not vanished. The "
+    "variables may differ too much in size; give x_scale or jac.",
+)
+KINKED = Verdict(
+    Status.STALLED,
+    "The run stalled at a kink, as from abs or max, where no gradient can show a minimum. x is the "
+    "best point seen. Use l1=, smooth the kink, or state it as constraints.",
+)
+NOISY = Verdict(
+    Status.STALLED,
+    "The run stalled in the noise of the objective, as from rounding, an integrator's tolerance or "
+    "random numbers. x is the best point seen. Compute it more exactly, or use ds.train.",
 )
 CRAWLED = Verdict(
     Status.STALLED,
@@ -37,7 +46,13 @@ UNCERTIFIED = Verdict(
     "cannot prove a minimum; give a rule such as ds.stop.TargetValue to say what is enough.",
 )
 STATIONARY = Verdict(Status.CONVERGED, "The gradient has vanished, within the tolerance.")
+WITHIN_SCIPYS = Verdict(
+    Status.CONVERGED, "The gradient, or the change in the objective, is within the tolerance."
+)
 AT_PRECISION = Verdict(Status.CONVERGED, "x is a minimum, as nearly as rounding can show.")
+AS_ROUGHNESS_ALLOWS = Verdict(
+    Status.CONVERGED, "x is a minimum, as nearly as the noise or the kinks in the residuals allow."
+)
 OPTIMAL = Verdict(Status.CONVERGED, "The optimality conditions hold, within the tolerance.")
 INFEASIBLE = Verdict(
     Status.INFEASIBLE,

@@ -3,7 +3,7 @@
 from downslope import _core
 from downslope._engine.checks import Array, number
 from downslope._engine.settings import LearningRate
-from downslope.solve._methods.directions import Secant, scaled_norm
+from downslope.solve._methods.directions import Pairs, scaled_norm
 from downslope.solve._problem.domain import LONGEST_LENGTH
 from downslope.solve._problem.point import Point
 
@@ -27,9 +27,20 @@ class Method:
         """The next point, or None if the method can find none."""
         raise NotImplementedError
 
+    def takes_batch(self, point: Point) -> bool:
+        return False
+
+    def run_batch(self, batch: _core.Batch, point: Point) -> None:
+        """Step on from this point in C++."""
+        raise NotImplementedError
+
     def has_converged(self, point: Point) -> bool | None:
         """The method's own test of convergence, or None to use that on the gradient."""
         return None
+
+    def has_nearly_converged(self, point: Point) -> bool:
+        """Whether its own model has little left to gain, on a function that is not smooth."""
+        return False
 
     def leave_saddle(self, point: Point) -> Point | None:
         """A lower point near a stationary one, if the method looks for such."""
@@ -39,7 +50,7 @@ class Method:
         """The method made ready for a new run, with this share of its usual first step."""
         return None
 
-    def secants(self) -> list[Secant]:
+    def secants(self) -> list[Pairs]:
         return []
 
 

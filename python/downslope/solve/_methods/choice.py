@@ -107,8 +107,10 @@ def _search(given: str | _Search, method: str, domain: Domain) -> _Search:
         return given
     if choice("line_search", given, _SEARCHES) == "wolfe":
         # A path that bends at a bound may have no point at which its slope is small.
+        # And at a kink, the search for one would end on the kink, from where no step leads on.
+        is_strong = domain.plain and method != "lbfgs"
         return Wolfe(
-            curvature=_CURVATURE_FOR_CG if method == "cg" else _CURVATURE, strong=domain.plain
+            curvature=_CURVATURE_FOR_CG if method == "cg" else _CURVATURE, strong=is_strong
         )
     search: _Search = _SEARCHES[given]()
     return search

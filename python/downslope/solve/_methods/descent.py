@@ -8,16 +8,22 @@ from downslope import _core
 from downslope._engine.checks import Array
 from downslope._engine.settings import LearningRate
 from downslope.solve._methods.base import Method, first_length, rate
-from downslope.solve._methods.directions import Direction, Secant
+from downslope.solve._methods.directions import (
+    FEW_FOR_CPP,
+    Direction,
+    LimitedMemoryBfgs,
+    Pairs,
+    Secant,
+)
 from downslope.solve._methods.line import Line
-from downslope.solve._methods.line_search import Armijo, _Search
+from downslope.solve._methods.line_search import Armijo, Wolfe, _Search
 from downslope.solve._methods.saddles import step_from_saddle
 from downslope.solve._problem.point import Point
-from downslope.solve._problem.scales import evidence_for
 
 # Until the noise has been measured, a search ends after this many trials, which is more than a
 # smooth function needs. If it has then gained less than this share of f, noise is the suspect.
 _TRIALS_BEFORE_DOUBT, _DOUBTFUL_GAIN = 10, 1e-6
+_MOST_SLOPES = 4  # A bracket that takes more gradients is closing in on a kink.
 
 
 class Descent(Method):
@@ -58,6 +64,32 @@ class Descent(Method):
         self._steps += 1
         return new
 
+    def takes_batch(self, point: Point) -> bool:
+        problem, domain = point.problem, point.problem.domain
+        return (
+            type(self._direction) is LimitedMemoryBfgs
+            and type(self._search) is Wolfe
+            and self._lr is None
+            and problem.scales is None
+            and point.own is point
+            and not domain.l1
+            and domain.size <= FEW_FOR_CPP
+        )
+
+    def run_batch(self, batch: _core.Batch, point: Point) -> None:
+        direction, search, domain = self._direction, self._search, point.problem.domain
+        assert isinstance(direction, LimitedMemoryBfgs)
+        assert isinstance(search, Wolfe)
+        at = point.x, point.value, point.gradient, domain.lower, domain.upper
+        lengths = self._gradient_length(point), self._inverse_curvature is not None
+        conditions = search.sufficient_decrease, search.curvature, search.strong
+        limits = _TRIALS_BEFORE_DOUBT, _MOST_SLOPES
+        length, decrease = batch.run_lbfgs(direction.memory, *at, *lengths, *conditions, *limits)
+        self._inverse_curvature, self._last_decrease = (
+            length or None,
+            decrease or self._last_decrease,
+        )
+
     def line(self, point: Point) -> Line | None:
         """The line along the direction's own proposal."""
         direction = self._direction.propose(point, self._free(point))
@@ -78,6 +110,7 @@ class Descent(Method):
         else:  # Expect to gain as much as last time. Backtracking cannot lengthen, so ask for more.
             first = self._last_decrease / line.start_slope
             first *= 2 if isinstance(self._search, Armijo) else 1
+        line.most_slopes = _MOST_SLOPES
         if not is_calibrated:
             line.most_trials = _TRIALS_BEFORE_DOUBT
         length, is_satisfied = self._search._find(line, first)
@@ -102,7 +135,7 @@ class Descent(Method):
         self._first_share, self._inverse_curvature, self._last_decrease = first_share, None, None
         return self
 
-    def secants(self) -> list[Secant]:
+    def secants(self) -> list[Pairs]:
         return self._direction.secants()
 
     def _note_curvature(self, point: Point, secant: Secant) -> None:
@@ -112,7 +145,7 @@ class Descent(Method):
         if self._metric is not None and problem.scales is not None:
             step, change = (np.asarray(part, np.float64) for part in (secant.s, secant.y))
             if not problem.scales_are_known:
-                self._evidence += evidence_for(problem.scales, step, change)
+                self._evidence += _core.evidence_for(problem.scales, step, change)
                 problem.metric = self._metric if self._evidence > 0 else None
             if problem.metric is not None:
                 squares = _core.distance(change * problem.scales) * secant.units[1]

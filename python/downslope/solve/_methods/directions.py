@@ -12,6 +12,7 @@ from downslope.solve._methods.conjugate_gradients import conjugate_gradients
 from downslope.solve._methods.saddles import missed_negative_curvature
 from downslope.solve._problem.point import Point
 
+FEW_FOR_CPP = 2000  # Up to this many variables, a copy costs less than a line of Python.
 _LARGE = 2**17  # Variables, beyond which L-BFGS waits on memory.
 # Newton's forcing term is at most _LOOSEST_FORCING. Up to _FEW_VARIABLES, products are few, and a
 # loose solve wastes more iterations than it saves products.
@@ -26,6 +27,8 @@ _LEAST_EIGENVALUE = 1e-15
 
 # The change in x and in the gradient over one step: s and y in their `units`, with s·y and y·y.
 Secant: TypeAlias = _core.Secant
+# One such step or several as rows, in the form that a result keeps: s, y and their units.
+Pairs: TypeAlias = tuple[Array, Array, float, float]
 
 
 def _restricted(vector: Array, free: Array | None) -> Array:
@@ -55,7 +58,7 @@ class Direction:
     def forget(self) -> None:
         """Start afresh, after a direction that led nowhere."""
 
-    def secants(self) -> list[Secant]:
+    def secants(self) -> list[Pairs]:
         """The pairs from which the direction models the Hessian, if it does."""
         return []
 
@@ -100,27 +103,28 @@ class LimitedMemoryBfgs(Direction):
 
     def __init__(self, memory: int, size: int) -> None:
         # Single precision halves the traffic. It changes the direction a little, and no result.
-        self._is_double = size <= _LARGE
-        self._memory = _core.LbfgsMemory(memory, size, self._is_double)
+        self._size, self._is_double = size, size <= _LARGE
+        self.memory = _core.LbfgsMemory(memory, size, self._is_double)
 
     def propose(self, point: Point, free: Array | None) -> Array | None:
-        return self._memory.direction(point.projected_gradient, free, point.problem.metric)
+        return self.memory.direction(point.projected_gradient, free, point.problem.metric)
 
     def learn(self, old: Point, new: Point) -> Secant:
         units = (1.0, 1.0) if self._is_double else (new.distance_from(old), old.gradient_norm)
-        return self._memory.learn(new.x, old.x, new.gradient, old.gradient, *units)
+        return self.memory.learn(new.x, old.x, new.gradient, old.gradient, *units)
 
     def forget(self) -> None:
-        self._memory.clear()
+        self.memory.clear()
 
-    def secants(self) -> list[Secant]:
-        return self._memory.pairs()
+    def secants(self) -> list[Pairs]:
+        if self._size <= FEW_FOR_CPP:
+            return [(*self.memory.stacked(), 1.0, 1.0)]
+        return [(pair.s, pair.y, *pair.units) for pair in self.memory.pairs()]
 
     def negative_curvature(self, point: Point, free: Array | None) -> Array | None:
         if point.own is not point:
             return None  # The rounds of the augmented Lagrangian would each pay for the search.
-        steps = [pair.s for pair in self.secants()]
-        return missed_negative_curvature(point, steps, None if free is None else free == 0)
+        return missed_negative_curvature(point, lambda: self.memory.stacked()[0])
 
 
 class Newton(Direction):

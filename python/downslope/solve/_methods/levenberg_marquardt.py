@@ -1,156 +1,114 @@
-"""Levenberg-Marquardt, with the scaling of Moré (1978) and geodesic acceleration.
-
-The velocity v minimizes ‖r + J·v‖² + λ·‖D·v‖². The acceleration a is the same solve for the second
-derivative of r along v, and the step is v + a/2 (Transtrum and Sethna, 2012).
-"""
+"""Levenberg-Marquardt, and its tests of convergence. cpp/solve/marquardt.h has its steps."""
 
 import math
-from typing import Any
-
-import numpy as np
+from typing import Any, NamedTuple
 
 from downslope import _core
-from downslope._engine.checks import Array
 from downslope.solve._methods.base import TIGHT_TOLERANCE, Method
-from downslope.solve._problem.differences import EPS64
-from downslope.solve._problem.point import ROUNDING_UNITS, Point
-from downslope.solve._problem.residuals import ResidualPoint
+from downslope.solve._problem.point import Point
+from downslope.solve._problem.residuals import ResidualPoint, Residuals
 
-_FIRST_DAMPING = 1e-3  # Marquardt's, for columns of unit length.
-# The damping falls by at most this factor after a good step (Nielsen, 1999).
-_MOST_RELIEF = 10
-_MOST_TRIALS = 20  # The damping's growth doubles with each failure, so this spans 2²⁰⁰.
-_SUFFICIENT_DECREASE = 1e-4
-# The second derivative comes from one evaluation at this share of v. A step whose acceleration
-# exceeds _MOST_ACCELERATION of its velocity is rejected, which keeps parameters from running off.
-_PROBE_SHARE, _MOST_ACCELERATION = 0.1, 0.75
-# Below eps to this power of x, a step is straight, and its second derivative would be rounding.
-_STRAIGHT_EXPONENT = 0.25
-# A column's remembered length decays by this factor in each step, so that a start at which the
-# residuals were huge does not hold a variable back for ever.
-_SCALING_DECAY = 0.5
-# The run has converged when the Gauss-Newton step is this share of x, or when the cosine between
-# the residuals and the Jacobian's range is below TIGHT_TOLERANCE.
+# The run has converged when the Gauss-Newton step is this share of x, or would gain nothing.
 _SHORTEST_STEP = 1e-10
+_ROUNDED_STEP = 1e-14  # The same, for residuals that vanish.
+# A gain below this share of the noise's bound cannot be seen. One above the second share of the
+# cost is tried for all that.
+_SHARE_OF_NOISE, _MOST_UNSEEN = 0.1, 1e-6
+# A step is blocked if it gains this share of what the model promises, and is this share of x.
+_BLOCKED_GAIN, _BLOCKED_STEP = 1e-2, 1e-4
+# SciPy's tolerances accept any stall. We do if it leaves this share of the cost, which moves the
+# parameters by less than their standard errors in a fit to a hundred points.
+_INSIGNIFICANT = 1e-2
 
 
-class _Linearization:
-    """The singular value decomposition of J/D, over the variables that no bound holds."""
+class Tolerances(NamedTuple):
+    """SciPy's. Each also asks the Gauss-Newton step, so a step that was cut short ends no run."""
 
-    def __init__(self, point: ResidualPoint, units: Array) -> None:
-        self.point, self.units = point, units
-        self.is_free = point.gradient == point.projected_gradient
-        scaled = point.jacobian[:, self.is_free] / units[self.is_free]
-        self._left, self._values, self._right = np.linalg.svd(scaled, full_matrices=False)
-        self.along = point.residuals @ self._left
-
-    def solve(self, damping: float, residuals: Array | None = None) -> Array:
-        along = self.along if residuals is None else residuals @ self._left
-        squares, step = self._values**2 + damping, np.zeros(self.units.size)
-        step[self.is_free] = (
-            -(along * self._values / np.where(squares > 0, squares, 1)) @ self._right
-        )
-        return step / self.units
-
-    def solve_within(self, damping: float, lower: Array, upper: Array) -> Array:
-        from scipy.optimize import lsq_linear
-
-        units, step = self.units[self.is_free], np.zeros(self.units.size)
-        matrix = np.r_[self._values[:, None] * self._right, math.sqrt(damping) * np.eye(units.size)]
-        # The solver's tolerances are absolute, so its right side gets unit length.
-        length = _core.distance(self.along) or 1
-        limits = lower[self.is_free] * units / length, upper[self.is_free] * units / length
-        if np.all(limits[0] < limits[1]):
-            target = np.r_[-self.along / length, np.zeros(units.size)]
-            step[self.is_free] = lsq_linear(matrix, target, limits, "bvls").x * length / units
-        return step
-
-    def reducible(self, accuracy: float) -> float:
-        """The part of the cost that the linear model could remove, where J is not singular."""
-        is_regular = self._values > accuracy * self._values.max(initial=0)
-        return float(np.sum(self.along[is_regular] ** 2)) / 2
+    ftol: float = 0.0  # On the fall of the cost, as a share of it.
+    xtol: float = 0.0  # On the step, as a share of x.
+    gtol: float = (
+        0.0  # On the gradient's largest entry, or a share of the first if that is below 1.
+    )
+    cosine: float = 0.0  # On that between the residuals and any column.
 
 
 class LevenbergMarquardt(Method):
     tolerance = TIGHT_TOLERANCE
+    met: tuple[str, ...] = ()  # The names of the `Tolerances` that have ended the run.
 
-    def __init__(self, scales: Array | None) -> None:
-        """The scaling D comes from the Jacobian's columns, unless the variables have `scales`."""
-        self._scales, self._damping = scales, _FIRST_DAMPING
-        self._linearization: _Linearization | None = None
-        self._lengths: Array | float = 0.0
+    def __init__(self, problem: Residuals, tolerances: Tolerances | None) -> None:
+        """The variables are scaled by the Jacobian's columns, unless the problem has scales."""
+        domain, self._tolerances = problem.domain, tolerances
+        self._steps = _core.Marquardt(domain.size, domain.lower, domain.upper, problem.scales)
+        self._linearized: Point | None = None
+        self._is_finite, self._gain, self._length = False, math.inf, math.inf
+        self._gradient_unit = 0.0
 
-    def _linearize(self, point: ResidualPoint) -> _Linearization:
-        if self._linearization is None or self._linearization.point is not point:
-            lengths = np.linalg.norm(point.jacobian, axis=0)
-            if self._scales is not None:
-                lengths = np.max(lengths * self._scales) / self._scales
-            self._lengths = np.maximum(_SCALING_DECAY * self._lengths, lengths)
-            units = np.where((self._lengths > 0) & (self._lengths < np.inf), self._lengths, 1)
-            self._linearization = _Linearization(point, units)
-        return self._linearization
+    def _linearize(self, point: ResidualPoint) -> bool:
+        if self._linearized is not point:
+            weights, accuracy = point.weights, point.problem.gradient_accuracy * point.x.size
+            robust = (None, None) if weights is None else (weights.slopes, weights.roots())
+            self._is_finite = self._steps.linearize(
+                point.x, point.value, point.residuals, point.jacobian, *robust, accuracy
+            )
+            self._linearized = point
+            if self._is_finite:
+                self._outlook = self._steps.outlook()
+        return self._is_finite
 
     def has_converged(self, point: Any) -> bool:
-        model, problem = self._linearize(point), point.problem
-        least_gain = max(TIGHT_TOLERANCE**2 * point.value, point.noise / _MOST_RELIEF)
-        is_short = _core.peak(model.solve(0) / point.sizes) <= _SHORTEST_STEP
-        if not (
-            is_short or model.reducible(problem.gradient_accuracy * point.x.size) <= least_gain
-        ):
+        if not self._linearize(point):
             return False
+        reducible, step, cosine = self._outlook
+        if self._tolerances is not None:
+            ftol, xtol, gtol, most_cosine = self._tolerances
+            steepest = _core.peak(point.projected_gradient)
+            self._gradient_unit = self._gradient_unit or min(steepest, 1)
+            longest = max(self._length, _core.distance(step))
+            self.met = (
+                ("gtol",) * (steepest < gtol * self._gradient_unit or cosine < most_cosine)
+                + ("ftol",) * (max(self._gain, reducible) < ftol * point.value)
+                + ("xtol",) * (longest < xtol * (xtol + _core.distance(point.x)))
+            )
+            if self.met:
+                return True
+        least_gain = min(_SHARE_OF_NOISE * point.noise, _MOST_UNSEEN * point.value)
+        length = _core.peak(step / point.sizes)
+        # A short step is still taken if it would remove much of the cost.
+        is_idle = length <= (
+            _SHORTEST_STEP if reducible < _INSIGNIFICANT * point.value else _ROUNDED_STEP
+        )
+        if reducible > least_gain and not is_idle:
+            return False
+        if self._tolerances is not None:
+            return True
         # A forward difference may decide neither this test nor the covariance.
-        problem.differences.go_central()
-        return not problem.differences.was_forward
+        point.problem.differences.go_central()
+        return not point.problem.differences.was_forward
+
+    def has_nearly_converged(self, point: Any) -> bool:
+        share = 0 if self._tolerances is None else _INSIGNIFICANT
+        bound = max(point.noise, share * point.value)
+        return self._linearize(point) and self._outlook[0] <= bound
 
     def step(self, point: Any) -> Point | None:
-        model, growth, first_damping = self._linearize(point), 2.0, self._damping
-        for _ in range(_MOST_TRIALS):
-            velocity, is_straight = self._velocity(model)
-            image = point.jacobian @ velocity
-            predicted = -_core.dot(point.residuals, image) - _core.dot(image, image) / 2
-            if not predicted > point.problem.eps * point.value:
+        problem = point.problem
+        while self._linearize(point):
+            new: Point | None = self._steps.step(problem.at, problem.eps * point.value)
+            if new is None:
                 break
-            step = velocity if is_straight else self._accelerated(model, velocity, image)
-            if step is not None:
-                trial: Point = point.problem.at(_within_bounds(point, step))
-                gain = (point.value - trial.value) / predicted
-                if gain > _SUFFICIENT_DECREASE and trial.is_finite:
-                    self._damping *= max(1 / _MOST_RELIEF, 1 - (2 * min(gain, 1) - 1) ** 3)
-                    return trial
-            self._damping, growth = max(self._damping * growth, point.problem.eps**2), 2 * growth
-        self._damping = min(first_damping, _FIRST_DAMPING)
+            if self._is_blocked(point, new):
+                self._steps.restart()
+                break
+            if new.is_finite:
+                self._gain, self._length = point.value - new.value, new.distance_from(point)
+                return new
+            self._steps.shorten()
         return None
 
-    def _velocity(self, model: _Linearization) -> tuple[Array, bool]:
-        """The damped step, and whether it is to be taken without acceleration."""
-        point, velocity = model.point, model.solve(self._damping)
-        lower, upper = point.problem.domain.lower, point.problem.domain.upper
-        if (
-            lower is None
-            or upper is None
-            or np.all((lower - point.x <= velocity) & (velocity <= upper - point.x))
-        ):
-            is_short = _core.peak(velocity / point.sizes) < point.problem.eps**_STRAIGHT_EXPONENT
-            return velocity, is_short
-        return model.solve_within(self._damping, lower - point.x, upper - point.x), True
-
-    def _accelerated(self, model: _Linearization, velocity: Array, image: Array) -> Array | None:
-        point = model.point
-        probe = point.problem.probe(_within_bounds(point, _PROBE_SHARE * velocity))
-        second = 2 / _PROBE_SHARE * ((probe.residuals - point.residuals) / _PROBE_SHARE - image)
-        acceleration = model.solve(self._damping, second)
-        limit = _MOST_ACCELERATION * _core.distance(velocity * model.units)
-        return (
-            velocity + acceleration / 2
-            if _core.distance(acceleration * model.units) <= limit
-            else None
-        )
-
-
-def _within_bounds(point: Point, step: Array) -> Array:
-    """x + step. A step that reaches a bound, to within rounding, ends on it exactly."""
-    x, lower, upper = point.x + step, point.problem.domain.lower, point.problem.domain.upper
-    if lower is None or upper is None:
-        return x
-    rounding = ROUNDING_UNITS * EPS64 * np.abs(step)
-    return np.where(x <= lower + rounding, lower, np.where(x >= upper - rounding, upper, x))
+    def _is_blocked(self, point: Point, new: Point) -> bool:
+        """Whether noise that has yet to be measured may be what keeps the steps short."""
+        if point.value - new.value > _BLOCKED_GAIN * self._outlook[0]:
+            return False
+        is_short = _core.peak((new.x - point.x) / point.sizes) < _BLOCKED_STEP
+        return is_short and not point.problem.is_calibrated(point)

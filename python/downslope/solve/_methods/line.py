@@ -6,14 +6,12 @@ from downslope import _core
 from downslope._engine.checks import Array
 from downslope.solve._problem.point import Point
 
-# The slopes stand in for the values once the predicted change is within this multiple of the noise.
-_DROWNED = 4
-
 
 class Line:
     """φ(t) = f(x + t·d). Within a box the path bends at each bound that it meets."""
 
     most_trials = 60  # Enough to halve a step until it is lost in rounding.
+    most_slopes = 60  # Of those, the ones inside a bracket that cost a gradient.
 
     def __init__(self, start: Point, direction: Array) -> None:
         self.start, self.direction, self._noise = start, direction, start.noise
@@ -52,12 +50,8 @@ class Line:
         return self.slope(t) if self.point(t).has_gradient else math.nan
 
     def change(self, t: float) -> float:
-        """φ(t) - φ(0), and infinity in place of NaN.
-
-        Close to a minimum this difference drowns in the rounding of f, long before the gradient
-        does. The trapezoid rule on the slopes then takes its place (Hager and Zhang, 2005).
-        """
-        change, noise = self.point(t).value - self.start.value, self._noise
-        if abs(change) <= noise and abs(t * self.start_slope) <= _DROWNED * noise:
+        """φ(t) - φ(0), from the slopes if it drowns in noise, and infinity in place of NaN."""
+        change = self.point(t).value - self.start.value
+        if _core.is_drowned(change, t * self.start_slope, self._noise):
             change = t * (self.start_slope + self.slope(t)) / 2
         return math.inf if math.isnan(change) else change

@@ -2,11 +2,12 @@
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from downslope import _core
 from downslope._engine.checks import Array, flag, number, set_fields
 from downslope._engine.pickling import Stored
 from downslope.solve._methods.line import Line
@@ -18,12 +19,6 @@ from downslope.solve._problem.objective import Objective
 SHORTEST_SHARE = 1e-30
 _SLOWEST_SHRINKING = 0.99  # Beyond it, backtracking would take thousands of trials.
 _EXPANSION = 4  # By which a trial grows, or shrinks, until a minimum is bracketed.
-# Wolfe's search extrapolates by a factor in this range, and interpolates within these shares of
-# the bracket, so that a poor cubic can neither stall it nor throw it far.
-_LEAST_EXTRAPOLATION, _MOST_EXTRAPOLATION = 1.5, 10
-_LEAST_FIRST_SHARE, _LEAST_SHARE, _MOST_SHARE = 0.01, 0.1, 0.8
-_SHARE_IF_NOT_FINITE = 0.2  # No cubic goes through an infinite value.
-_NARROWEST_BRACKET = 1e-9  # Relative to t. Any narrower one holds a kink, or noise.
 
 
 @dataclass(frozen=True)
@@ -166,26 +161,6 @@ class Goldstein(_Search):
         return short, False
 
 
-class _Trial(NamedTuple):
-    t: float
-    change: float
-    slope: float
-
-
-def _interpolate(a: _Trial, b: _Trial) -> float:
-    """The minimum of the cubic through two trials, as a fraction of the way from a to b.
-
-    It is that of the parabola if b's slope is not known, and infinite if there is none.
-    """
-    width = b.t - a.t
-    first, excess = a.slope * width, b.change - a.change - a.slope * width
-    cubic = (b.slope - a.slope) * width - 2 * excess if math.isfinite(b.slope) else 0
-    square = excess - cubic
-    discriminant = square * square - 3 * cubic * first
-    divisor = square + math.sqrt(discriminant) if discriminant >= 0 else 0
-    return -first / divisor if divisor > 0 else math.inf
-
-
 @dataclass(frozen=True)
 class Wolfe(_Search):
     """Find φ(t) ≤ φ(0) + sufficient_decrease·t·φ'(0) and |φ'(t)| ≤ curvature·|φ'(0)|.
@@ -221,32 +196,9 @@ class Wolfe(_Search):
         )
 
     def _find(self, line: Line, t: float) -> _Found:
-        # `best` is the lowest trial with sufficient decrease. A minimum lies between it and `far`.
-        best, far = _Trial(0.0, 0.0, line.start_slope), None
-        for _ in range(line.most_trials):
-            change, before = line.change(t), best
-            if change == -math.inf:
-                return t, False
-            if change > self.sufficient_decrease * t * line.start_slope or change >= best.change:
-                far = _Trial(t, change, line.known_slope(t))
-            elif not math.isfinite(slope := line.slope(t)):
-                far = _Trial(t, math.inf, slope)
-            elif (abs(slope) if self.strong else -slope) <= -self.curvature * line.start_slope:
-                return t, True
-            else:
-                best = _Trial(t, change, slope)
-                far = before if slope * (t - before.t) > 0 else far
-
-            if far is None:
-                factor = max(_interpolate(before, best), _LEAST_EXTRAPOLATION)
-                t = before.t + (t - before.t) * min(factor, _MOST_EXTRAPOLATION)
-            elif abs(far.t - best.t) <= _NARROWEST_BRACKET * best.t:
-                break
-            else:
-                share = _interpolate(best, far) if far.change < math.inf else _SHARE_IF_NOT_FINITE
-                share = max(share, _LEAST_SHARE if best.t else _LEAST_FIRST_SHARE)
-                t = best.t + (far.t - best.t) * min(share, _MOST_SHARE)
-        return best.t, False
+        conditions = self.sufficient_decrease, self.curvature, self.strong
+        limits = line.most_trials, line.most_slopes
+        return _core.find_wolfe_step(line, line.start_slope, t, *conditions, *limits)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """Finding a direction of negative curvature at a stationary point, and a lower point along it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 
@@ -22,9 +22,7 @@ _SHRINKING, _TRIALS = 0.25, 12
 _LEAST_CURVATURE = 1e-5
 
 
-def missed_negative_curvature(
-    point: Point, steps: Sequence[Array], is_held: Array | None
-) -> Array | None:
+def missed_negative_curvature(point: Point, steps: Callable[[], Array]) -> Array | None:
     """Negative curvature at right angles to the steps so far, that the constraints leave open.
 
     Descent ends at a saddle only if its steps miss the way down, as they do from a start that
@@ -32,20 +30,12 @@ def missed_negative_curvature(
     """
     if point.x.size > _MOST_VARIABLES or not point.problem.gradient_is_exact:
         return None
-    if is_held is not None and is_held.all():
-        return None
-    sizes, missed = point.sizes, np.eye(point.x.size)
-    held = missed[:0] if is_held is None else missed[is_held]
-    moves = np.array(steps).reshape(-1, sizes.size) / sizes
-    rows = np.concatenate([moves, held, point.active_normals() * sizes])
-    lengths = np.abs(rows).max(axis=1, keepdims=True)
-    if not np.isfinite(lengths).all():
-        return None
-    if rows.size:
-        rows /= np.where(lengths > 0, lengths, 1)
-        squares, vectors = np.linalg.eigh(rows.T @ rows)
-        missed = vectors[:, squares < _MISSED**2]
-    if missed.size == 0:
+    sizes, rows = point.sizes, [steps().reshape(-1, point.x.size) / point.sizes]
+    if point.own is not point:
+        rows.append(point.active_normals() * sizes)
+    if point.projected_gradient is not point.gradient:
+        rows.append(np.eye(sizes.size)[point.is_held])
+    if (missed := _core.complement(np.concatenate(rows), _MISSED).T).size == 0:
         return None
     basis, hessian = missed * sizes[:, None], point.problem.hessian(point)
     start = generic_direction(missed.shape[1])

@@ -6,10 +6,12 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from downslope._engine.checks import Array, real_array
+from downslope import _core
+from downslope._engine.checks import Array, Order, real_array
 
 Function: TypeAlias = Callable[..., Any]
 Product: TypeAlias = Callable[[Array], Array]
+FLOAT64 = np.dtype(np.float64)
 
 
 def flat_start(name: str, x: object) -> tuple[Array, tuple[int, ...]]:
@@ -17,9 +19,10 @@ def flat_start(name: str, x: object) -> tuple[Array, tuple[int, ...]]:
     array = real_array(name, x)
     if array.size == 0:
         raise ValueError(f"{name} is empty: there is nothing to optimize")
-    if not np.isfinite(array).all():
+    flat = array.astype(np.float64, "C").ravel()
+    if not (math.isfinite(_core.distance(flat)) or np.isfinite(flat).all()):
         raise ValueError(f"{name} has NaN or infinite entries")
-    return np.array(array, np.float64, order="C").ravel(), array.shape
+    return flat, array.shape
 
 
 def flat_like(name: str, value: object, shape: tuple[int, ...]) -> Array:
@@ -50,8 +53,10 @@ def matrix_product(name: str, matrix: Any, size: int) -> Product:
     return lambda v: flat_like(f"the product with {name}", matrix @ v, (size,))
 
 
-def dense(matrix: Any) -> Array:
-    """A float64 copy, by rows, of a dense or sparse matrix or a LinearOperator."""
-    if hasattr(matrix, "matvec"):
-        matrix = matrix @ np.eye(matrix.shape[1])
-    return np.array(matrix.toarray() if hasattr(matrix, "tocsr") else matrix, np.float64, order="C")
+def dense(matrix: Any, order: Order = "C") -> Array:
+    """A float64 copy of a dense or sparse matrix or a LinearOperator."""
+    if type(matrix) is not np.ndarray:
+        if hasattr(matrix, "matvec"):
+            matrix = matrix @ np.eye(matrix.shape[1])
+        matrix = matrix.toarray() if hasattr(matrix, "tocsr") else matrix
+    return np.array(matrix, np.float64, order=order)

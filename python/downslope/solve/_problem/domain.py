@@ -24,7 +24,7 @@ class Domain:
 
     def __init__(self, shape: tuple[int, ...], project: ConvexSet | None, l1: float) -> None:
         self.shape, self.project, self.l1 = shape, project, number("l1", l1, at_least=0)
-        self.plain = project is None and self.l1 == 0
+        self.size, self.plain = math.prod(shape), project is None and self.l1 == 0
         self.separable = project is None or is_box(project)
         # Bounds on each entry, that the set implies.
         self.lower: Array | None = None

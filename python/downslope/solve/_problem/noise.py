@@ -14,6 +14,7 @@ _POINTS, _ORDER = 8, 4
 # A function that rounds x, as to float32, is constant over short distances. The spacing then
 # grows by this factor, at most this often.
 _WIDENING, _MOST_WIDENINGS = 100, 2
+_SMOOTH_FALL = 30  # Noise gives one level at every order. This fall over two orders is not noise.
 _GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
 
 
@@ -51,7 +52,10 @@ def noise_level(
     lower: Array | None,
     upper: Array | None,
 ) -> Array:
-    """The standard deviation of the noise in each of the function's values, near x."""
+    """The standard deviation of the noise in each of the function's values, near x.
+
+    It is zero if the table is that of a smooth function, for which the spacing is too wide.
+    """
     level = np.zeros(value.size)
     for widenings in range(_MOST_WIDENINGS + 1):
         whole = generic_direction(x.size) * spacing * _POINTS * _WIDENING**widenings
@@ -62,8 +66,14 @@ def noise_level(
         table = np.array([value, *(np.ravel(function(x + k * move)) for k in range(1, _POINTS))])
         if not np.isfinite(table).all():
             break
-        squares = np.mean(np.diff(table, _ORDER, axis=0) ** 2, axis=0)
-        level = np.sqrt(squares / math.comb(2 * _ORDER, _ORDER))
+        level, higher = _deviations(table, _ORDER), _deviations(table, _ORDER + 2)
+        if _SMOOTH_FALL * higher.max() < level.max():
+            return 0 * level
         if 2 * np.diff(table, axis=0).any(axis=1).sum() >= _POINTS:
             break
     return level
+
+
+def _deviations(table: Array, order: int) -> Array:
+    squares = np.mean(np.diff(table, order, axis=0) ** 2, axis=0)
+    return np.asarray(np.sqrt(squares / math.comb(2 * order, order)))

@@ -1,12 +1,15 @@
 """The caller's objective and its derivatives, checked and counted."""
 
+import contextlib
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from downslope._engine.checks import Array, scalar
 from downslope.solve._problem.arrays import (
+    FLOAT64,
     Function,
     Product,
     dense,
@@ -14,15 +17,23 @@ from downslope.solve._problem.arrays import (
     matrix_product,
     square_matrix,
 )
-from downslope.solve._problem.differences import EPS32, Differences, Steps, function_or_scheme
+from downslope.solve._problem.differences import (
+    EPS32,
+    EPS64,
+    Differences,
+    Steps,
+    function_or_scheme,
+)
 from downslope.solve._problem.domain import Domain
 from downslope.solve._problem.point import ROUNDING_UNITS, Point, Problem
 from downslope.solve._problem.scales import estimate_scales
+from downslope.solve._problem.workers import parallel_map, with_arguments
 
 # Two noisy values rarely differ by more than this many of the measured standard deviations.
 NOISE_DEVIATIONS = 6
-# A measurement of the noise holds until the objective has changed by this share.
-_CALIBRATION_RANGE = 0.5
+# A function is taken to compute in float32 while all its values fit that, and this many differ.
+# Round numbers, whose digits are a multiple of the second number, show nothing.
+_SINGLE_VALUES, _ROUND = 3, 2**12
 
 
 class EvaluationsSpent(BaseException):
@@ -41,6 +52,8 @@ class Objective(Problem):
 
     max_evaluations = math.inf
     steps_use_scales = True
+    # Whether every value so far fits float32, and whether any result has had that dtype.
+    _may_be_single, _is_single = True, False
 
     def __init__(
         self,
@@ -63,14 +76,35 @@ class Objective(Problem):
         self.has_hessian = bool(self._hess or self._hessp)
         self.gradient_is_given = self._together or self._jac is not None
         self.gradient_is_exact = self.gradient_is_given or scheme == "complex"
-        self.differences = Differences(self._sample, domain.lower, domain.upper, scheme, steps)
-        self._calibrated_at = math.nan
+        self._single_values: set[float] = set()
+        limits = domain.size, domain.lower, domain.upper
+        self.differences = Differences(self._sample, *limits, scheme, steps)
+
+    @contextlib.contextmanager
+    def on_workers(self, workers: Any) -> Iterator[None]:
+        """Within the block, the points of a difference are evaluated in parallel."""
+        task = with_arguments(self._fun, self._args)
+
+        def sample(points: list[Array]) -> list[Any]:
+            if self.nfev + len(points) > self.max_evaluations:
+                raise EvaluationsSpent(f"max_evaluations={self.max_evaluations}")
+            self.nfev += len(points)
+            results = mapper(task, [*map(self.shaped, points)])
+            return [self._read_sample(*pair) for pair in zip(results, points, strict=True)]
+
+        with parallel_map(workers, task) as mapper:
+            self.differences.map = sample
+            try:
+                yield
+            finally:
+                self.differences.map = None
 
     def shaped(self, x: Array) -> Array:
         return x.copy() if self._is_flat else x.reshape(self.domain.shape).copy()
 
     def set_scales(self, scales: Array | None) -> None:
-        self.scales = self.differences.scales = scales
+        self.scales = scales
+        self.differences.set_scales(scales)
         self.metric = scales * scales if scales is not None and self.steps_use_scales else None
 
     def start_at(self, x: Array) -> Point:
@@ -96,27 +130,46 @@ class Objective(Problem):
         return seen if seen and -math.inf < seen.value < point.value - point.noise else point
 
     def probe(self, x: Array) -> Point:
-        return Point(self, x, *self._evaluate(x))
+        return Point(self, x, *self.evaluate(x))
+
+    def evaluate(self, x: Array) -> tuple[float, Array | None]:
+        """The value, and the gradient if that comes with it."""
+        returned = self.call(x)
+        if isinstance(returned, float) and not (self._together or self._may_be_single):
+            return float(returned), None
+        return self._read(returned)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether its gradient is the caller's, and its noise is the rounding of a known dtype."""
+        is_known = self._is_single or not self._may_be_single
+        return self.gradient_is_given and is_known and self.differences.deviations is None
 
     def call(self, x: Array) -> Any:
         if self.nfev >= self.max_evaluations:
-            raise EvaluationsSpent
+            raise EvaluationsSpent(f"max_evaluations={self.max_evaluations}")
         self.nfev += 1
-        return self._fun(self.shaped(x), *self._args)
+        return self._fun(x.copy() if self._is_flat else self.shaped(x), *self._args)
 
     def _sample(self, x: Array) -> Any:
         """What the differences are taken of."""
-        if x.dtype.kind == "c":
-            return complex_values("the value of fun", self.call(x))
-        return self._evaluate(x)[0]
+        return self._read_sample(self.call(x), x)
 
-    def _evaluate(self, x: Array) -> tuple[float, Array | None]:
-        value, gradient = self.call(x), None
+    def _read_sample(self, returned: Any, x: Array) -> Any:
+        if x.dtype is not FLOAT64 and x.dtype.kind == "c":
+            return complex_values("the value of fun", returned)
+        is_plain = isinstance(returned, float) and not (self._together or self._may_be_single)
+        return returned if is_plain else self._read(returned)[0]
+
+    def _read(self, value: Any) -> tuple[float, Array | None]:
+        gradient = None
         if self._together:
             if not isinstance(value, tuple | list) or len(value) != 2:
                 raise TypeError("with jac=True, fun must return a pair: (value, gradient)")
             value, gradient = value[0], self._checked_gradient(value[1])
         if isinstance(value, float):
+            if self._may_be_single:
+                self._note_digits(value)
             return float(value), gradient
         if isinstance(value, tuple) and len(value) == 2 and not self._together:
             raise TypeError("fun returned a pair; if that is (value, gradient), pass jac=True")
@@ -127,16 +180,28 @@ class Objective(Problem):
         self.njev += 1
         if (
             type(gradient) is np.ndarray
-            and gradient.dtype == np.float64
+            and gradient.dtype is FLOAT64
             and gradient.shape == self.domain.shape
         ):
             return gradient.flatten()
         self.note_precision(gradient)
         return flat_like("the gradient", gradient, self.domain.shape)
 
+    def _note_digits(self, value: float) -> None:
+        """A loss that is computed in float32 often arrives as a Python float."""
+        if not (math.isfinite(value) and (digits := math.frexp(value)[0] * 2**24) % _ROUND):
+            return
+        self._may_be_single = digits.is_integer()
+        self._single_values.add(value)
+        if not self._is_single:
+            is_sure = self._may_be_single and len(self._single_values) >= _SINGLE_VALUES
+            self.eps = EPS32 if is_sure else EPS64
+        if len(self._single_values) > _SINGLE_VALUES:
+            self._single_values.pop()
+
     def note_precision(self, result: object) -> None:
         if getattr(getattr(result, "dtype", None), "char", None) == "f":
-            self.eps = EPS32
+            self.eps, self._is_single = EPS32, True
 
     def gradient(self, point: Point) -> Array:
         if self._jac is not None:
@@ -147,20 +212,20 @@ class Objective(Problem):
     def gradient_at(self, x: Array) -> Array:
         if self._jac is None:
             return super().gradient_at(x)
-        return self._checked_gradient(self._jac(self.shaped(x), *self._args))
+        own = x.copy() if self._is_flat else self.shaped(x)
+        return self._checked_gradient(self._jac(own, *self._args))
 
     def noise(self, value: float) -> float:
         rounding = ROUNDING_UNITS * self.eps * abs(value)
-        if math.isnan(self._calibrated_at):
+        if self.differences.deviations is None:
             return rounding
-        return max(rounding, NOISE_DEVIATIONS * float(np.max(self.differences.noise(abs(value)))))
+        return max(rounding, NOISE_DEVIATIONS * self.differences.noise(abs(value)))
 
     def is_calibrated(self, point: Point) -> bool:
-        return abs(point.smooth - self._calibrated_at) <= _CALIBRATION_RANGE * abs(point.smooth)
+        return self.differences.knows_noise(abs(point.smooth))
 
     def calibrate(self, point: Point) -> Point:
         self.differences.measure_noise(point.x, point.smooth, self.eps)
-        self._calibrated_at = point.smooth
         return self.renew(point)
 
     def renew(self, point: Point) -> Point:

@@ -95,6 +95,11 @@ class Point:
             else _core.multiply(self.projected_gradient, metric)
         )
 
+    @property
+    def is_held(self) -> Array:
+        """Which variables a bound or the `l1` term keeps in place."""
+        return np.asarray((self.projected_gradient == 0) & (self.gradient != 0))
+
     @lazy
     def sizes(self) -> Array:
         return sizes(self.x, self.problem.scales)
@@ -112,6 +117,10 @@ class Point:
         """This point's row of the history."""
         norm = self.gradient_norm if math.isfinite(self.value) else math.nan
         return {"fun": self.value, "grad_norm": norm if norm < math.inf else math.nan}
+
+    def state(self) -> dict[str, Any]:
+        """What SciPy's callbacks get besides the fields of an `Iterate`."""
+        return {"constr_violation": 0.0}
 
     def optimality(self) -> dict[str, Any]:
         """The fields of the result that constraints add."""
@@ -218,14 +227,14 @@ class Problem:
 
     def hessian_matrix(self, point: Point) -> Array:
         """The Hessian, from central differences of the gradient. It is not made symmetric."""
-        bounds = self.domain.lower, self.domain.upper
+        bounds = point.x.size, self.domain.lower, self.domain.upper
         for differences in self.differences_in_use():
             differences.go_central()
         # Only the values show how far the function is quadratic: a gradient is odd about a minimum.
         # They are raised by 1, so that a minimum of 0 does not make every change look large.
         raised = 1 if point.smooth >= 0 else -1
         values = Differences(lambda x: self.probe(x).smooth + raised, *bounds)
-        values.scales = self.scales
+        values.set_scales(self.scales)
         values(point.x, point.smooth + raised, self.eps)
         lengths = np.minimum(values.lengths(point.x), self.lengths(point))
         steps = Steps(absolute=lengths * self.gradient_accuracy ** (1 / 3))

@@ -1,5 +1,6 @@
-"""Half the sum of the squares of the caller's residuals, as a problem."""
+"""Half the sum of the squares of the caller's residuals, or a robust loss of them, as a problem."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -7,55 +8,109 @@ import numpy as np
 from downslope import _core
 from downslope._engine.checks import Array, real_array
 from downslope._engine.lazy import lazy
-from downslope.solve._problem.arrays import Function, dense
-from downslope.solve._problem.differences import Steps
+from downslope.solve._problem.arrays import FLOAT64, Function, dense
+from downslope.solve._problem.differences import NOISE_SPACING, Steps
 from downslope.solve._problem.domain import Domain
-from downslope.solve._problem.objective import NOISE_DEVIATIONS, Objective, complex_values
+from downslope.solve._problem.objective import (
+    NOISE_DEVIATIONS,
+    EvaluationsSpent,
+    Objective,
+    complex_values,
+)
 from downslope.solve._problem.point import ROUNDING_UNITS, Point
+from downslope.solve._problem.robust import RobustLoss, Weights
+
+# An integrator's error is smooth between the changes in its steps, so it shows as noise only over
+# this share of x. Noise beyond the second share of the cost may be of that kind.
+_WIDE_SPACING, _COARSE = 2e-3, 1e-4
+# A calibration holds until the cost has fallen to one of these shares.
+_FALL_IN_NOISE, _FALL_IF_SMOOTH = 0.99, 0.01
 
 
 class ResidualPoint(Point):
     problem: "Residuals"
+    weights: Weights | None = None
 
     def __init__(self, problem: "Residuals", x: Array, residuals: Array) -> None:
-        self.residuals = residuals
-        super().__init__(problem, x, _core.dot(residuals, residuals) / 2)
+        self.residuals = self.slopes = residuals  # The second is the cost's gradient in the first.
+        if problem.loss is None:
+            super().__init__(problem, x, _core.dot(residuals, residuals) / 2)
+            return
+        self.weights = problem.loss(residuals)
+        self.slopes = self.weights.slopes
+        super().__init__(problem, x, self.weights.cost)
 
     @lazy
     def jacobian(self) -> Array:
+        """It lies by columns."""
         return self.problem.jacobian(self)
+
+    def state(self) -> dict[str, Any]:
+        return {"cost": self.value}
 
     @property
     def noise(self) -> float:
-        return self.problem.noise_at(self.residuals, self.value)
+        rounding, deviations = (
+            ROUNDING_UNITS * self.problem.eps * self.value,
+            self.problem.deviations,
+        )
+        if deviations is None:
+            return rounding
+        spread = _core.distance((np.abs(self.slopes) + deviations) * deviations)
+        return max(rounding, NOISE_DEVIATIONS * spread)
 
 
 class Residuals(Objective):
     """Here `differences` are those of the residuals, and `njev` counts Jacobians."""
 
-    def __init__(self, domain: Domain, fun: Function, args: object, jac: object, steps: Steps):
+    # The candidates for the answer, which leave out the points of differences and of checks.
+    trials, max_trials = 0, math.inf
+    _recalibrates_at, _has_long_steps = math.inf, False
+
+    def __init__(
+        self,
+        domain: Domain,
+        fun: Function,
+        args: object,
+        jac: object,
+        steps: Steps | None,
+        loss: RobustLoss | None,
+    ) -> None:
         if jac is True:
             raise TypeError("jac must be a function that returns the Jacobian of the residuals")
         super().__init__(domain, fun, args, jac, steps=steps)
-        self._count = 0
+        self.loss, self._count = loss, 0
 
-    def _sample(self, x: Array) -> Array:
-        returned = self.call(x)
-        if x.dtype.kind == "c":
+    @property
+    def deviations(self) -> Array | None:
+        return self.differences.deviations
+
+    def _read_sample(self, returned: Any, x: Array) -> Array:
+        if x.dtype is not FLOAT64 and x.dtype.kind == "c":
             return complex_values("the value of fun", returned).ravel()
-        if returned is None:
+        if type(returned) is np.ndarray and returned.dtype is FLOAT64:
+            residuals: Array = returned.flatten()
+        elif returned is None:
             raise TypeError("the value of fun is None; is a return statement missing?")
-        self.note_precision(returned)
-        residuals = np.array(real_array("the residuals", returned), np.float64, order="C").ravel()
-        self._count = self._count or residuals.size
-        if residuals.size == 0:
-            raise ValueError("fun returned no residuals")
-        if residuals.size != self._count:
-            raise ValueError(f"fun returned {self._count} residuals, and then {residuals.size}")
+        else:
+            self.note_precision(returned)
+            residuals = real_array("the residuals", returned).astype(np.float64).ravel()
+        if residuals.size != self._count or not self._count:
+            if self._count:
+                raise ValueError(f"fun returned {self._count} residuals, and then {residuals.size}")
+            if residuals.size == 0:
+                raise ValueError("fun returned no residuals")
+            self._count = residuals.size
         return residuals
 
+    def at(self, x: Array) -> Point:
+        if self.trials >= self.max_trials:
+            raise EvaluationsSpent(f"max_nfev={self.max_trials}")
+        self.trials += 1
+        return self.consider(self.probe(x))
+
     def probe(self, x: Array) -> ResidualPoint:
-        return ResidualPoint(self, x, self._sample(x))
+        return ResidualPoint(self, x, self._read_sample(self.call(x), x))
 
     def jacobian(self, point: ResidualPoint) -> Array:
         self.njev += 1
@@ -68,25 +123,32 @@ class Residuals(Objective):
                 matrix = matrix.reshape(expected)
         if matrix.shape != expected:
             raise ValueError(f"the Jacobian has shape {matrix.shape}, but must have {expected}")
-        return dense(matrix)
+        return dense(matrix, "F")
 
     def gradient(self, point: Any) -> Array:
-        return np.asarray(point.residuals @ point.jacobian)
+        return np.asarray(point.slopes.dot(point.jacobian))
 
     def gradient_at(self, x: Array) -> Array:
         return self.probe(x).gradient
 
-    def noise_at(self, residuals: Array, value: float) -> float:
-        rounding = ROUNDING_UNITS * self.eps * value
-        deviations = self.differences.noise(np.inf)
-        if not np.any(deviations):
-            return rounding
-        spread = _core.distance((np.abs(residuals) + deviations) * deviations)
-        return max(rounding, NOISE_DEVIATIONS * spread)
+    def is_calibrated(self, point: Any) -> bool:
+        return point.value >= self._recalibrates_at
 
     def calibrate(self, point: Any) -> Point:
-        self.differences.measure_noise(point.x, point.residuals, self.eps)
-        self._calibrated_at = point.smooth
+        """Long differences lead across such noise, and short ones down a smooth piece of it.
+
+        So the two take turns, for as long as they gain anything.
+        """
+        differences = self.differences
+        if self._has_long_steps:
+            differences.ignore_noise(self.eps)
+            self._has_long_steps, self._recalibrates_at = False, _FALL_IN_NOISE * point.value
+            return self.renew(point)
+        differences.noise_spacings = _WIDE_SPACING, NOISE_SPACING
+        differences.measure_noise(point.x, point.residuals, self.eps)
+        self._has_long_steps = point.noise > _COARSE * point.value and not self.gradient_is_exact
+        share = _FALL_IN_NOISE if self._has_long_steps else _FALL_IF_SMOOTH
+        self._recalibrates_at = share * point.value
         return self.renew(point)
 
     def renew(self, point: Any) -> Point:

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from downslope import _core
 from downslope._engine.checks import Array, real_array
 
 # Estimates within this factor of 1 are taken as 1. The starting point says too little to justify
@@ -66,14 +65,3 @@ def estimate_scales(x: Array, functions: Iterable[tuple[Array, Any]]) -> Array |
     scales = np.clip(np.clip(1 / sensitivities, least, most), 1 / _EXTREME, _EXTREME)
     scales[(scales <= _NEARLY_ONE) & (scales * _NEARLY_ONE >= 1)] = 1
     return None if np.all(scales == 1) else scales
-
-
-def evidence_for(scales: Array, step: Array, change: Array) -> float:
-    """Positive if a step and the gradient's change over it are more nearly parallel once scaled.
-
-    They are parallel where the variables are perfectly scaled. So this tells estimated scales that
-    are real from those of a start whose entries merely differ in size.
-    """
-    plain = _core.distance(step) * _core.distance(change)
-    ratio = plain / (_core.distance(step / scales) * _core.distance(change * scales) or math.inf)
-    return math.log(ratio) if 0 < ratio < math.inf else 0.0

@@ -15,6 +15,7 @@ from downslope.solve._tracking.result import Status, Verdict
 from downslope.solve._tracking.stop import (
     EarlyStopping,
     GradientNorm,
+    ObjectiveChange,
     OwnRule,
     ParameterChange,
     StoppingRule,
@@ -166,6 +167,18 @@ class Monitor(Stored):
 
     def _has_goal(self) -> bool:
         return any(rule._is_goal for rule in self._rules)
+
+    def _thresholds(self) -> tuple[float, float] | None:
+        """The gradient's norm and the relative change in f above which no rule fires, if any are."""
+        norm, change = 0.0, -1.0
+        for rule in self._rules:
+            if isinstance(rule, GradientNorm):
+                norm = max(norm, rule.tol)
+            elif isinstance(rule, ObjectiveChange):
+                change = max(change, rule.tol)
+            else:
+                return None
+        return norm, change
 
     def _elapsed(self) -> float:
         return time.perf_counter() - self._started

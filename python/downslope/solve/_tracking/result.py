@@ -176,12 +176,14 @@ class Result(Stored, Mapping[str, Any]):
             from scipy.optimize import LbfgsInvHessProduct
 
             pairs, is_dense = vars(self)["_secants"]
-            steps, changes = np.empty((2, len(pairs), np.size(self.x)))
-            for row, (step, change, step_unit, change_unit) in enumerate(pairs):
-                steps[row], changes[row] = (
-                    step * np.float64(step_unit),
-                    change * np.float64(change_unit),
+            steps, changes = (
+                np.vstack(
+                    [np.empty((0, np.size(self.x))), *(p[k] * np.float64(p[k + 2]) for p in pairs)]
                 )
+                if len(pairs) != 1 or pairs[0][0].ndim == 1
+                else pairs[0][k]
+                for k in (0, 1)
+            )
             operator = LbfgsInvHessProduct(steps, changes)
             self.hess_inv = operator.todense() if is_dense else operator
         return vars(self)["hess_inv"]
@@ -192,6 +194,9 @@ class Result(Stored, Mapping[str, Any]):
 
     def __getitem__(self, name: str) -> Any:
         return self.hess_inv if name == "hess_inv" and name in self else vars(self)[name]
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        vars(self)[name] = value
 
     def __contains__(self, name: object) -> bool:
         return name in list(self)

@@ -1,13 +1,18 @@
 """All that outlives one descent: the count, the history, and the point to return."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import TypeAlias
 
 from downslope.solve._problem.objective import Objective
 from downslope.solve._problem.point import Point
 from downslope.solve._tracking.monitor import Monitor
 from downslope.solve._tracking.result import Status, Verdict
-from downslope.solve._tracking.watch import Callback, Iterate, call_back
+from downslope.solve._tracking.watch import Iterate, call_back
+
+Watcher: TypeAlias = Callable[[Point, Iterate], object]
+_BATCH_COLUMNS = ("fun", "grad_norm", "step_norm", "nfev", "time", "violation")
 
 
 @dataclass
@@ -15,7 +20,7 @@ class Run:
     objective: Objective
     monitor: Monitor
     max_iter: int
-    callback: Callback | None = None
+    callback: Watcher | None = None
     advance_bar: Callable[..., None] | None = None
     nit: int = 0
     point: Point | None = field(default=None, repr=False)
@@ -37,8 +42,16 @@ class Run:
         if self.callback and before is not None:
             x = self.objective.shaped(point.x)
             iterate = Iterate(x, row["fun"], self.nit, nfev, row["grad_norm"])
-            verdict = call_back(self.callback, iterate) or verdict
+            verdict = call_back(functools.partial(self.callback, point), iterate) or verdict
         return verdict
+
+    def take_rows(self, rows: list[list[float]], last: Point, has_violations: bool) -> None:
+        """Record the iterates of a batch, which has judged them."""
+        names, history = _BATCH_COLUMNS[: None if has_violations else -1], self.monitor.history
+        for row in rows:
+            history._append(dict(zip(names, row, strict=False)))
+        self.monitor._row, self.point = {"fun": rows[-1][0]}, last
+        self.nit += len(rows)
 
     def exhausted(self) -> Verdict | None:
         if self.nit < self.max_iter:

@@ -53,16 +53,16 @@ def call_back(callback: Callback, iterate: Iterate) -> Verdict | None:
 
 @contextlib.contextmanager
 def progress_bar(shown: bool, total: int | None, unit: str) -> Iterator[Callable[..., None]]:
-    """Yields `advance(**figures)`, which counts one unit and shows the figures."""
+    """Yields `advance(count=1, /, **figures)`, which counts so many units and shows the figures."""
     if not flag("progress", shown):
-        yield lambda **figures: None
+        yield lambda count=1, /, **figures: None
         return
     from tqdm import tqdm
 
     with tqdm(total=total, unit=unit) as bar:
 
-        def advance(**figures: float) -> None:
+        def advance(count: int = 1, /, **figures: float) -> None:
             bar.set_postfix(figures, refresh=False)
-            bar.update()
+            bar.update(count)
 
         yield advance
