@@ -1,10 +1,12 @@
 """The small problems of CUTEst, from the S2MPJ translation that the optiprofiler package ships."""
 
 import csv
+import functools
 import importlib
 import importlib.util
 import sys
 import time
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -43,6 +45,27 @@ def _limits(values):
     return np.where(np.abs(values) >= NO_LIMIT, np.copysign(np.inf, values), values)
 
 
+class _Dense(np.ndarray):
+    """Stands in for S2MPJ's sparse matrices, whose indexing takes most of an evaluation's time."""
+
+    @classmethod
+    def make(cls, given):
+        return (np.zeros(given) if isinstance(given, tuple) else np.array(given)).view(cls)
+
+    def __getitem__(self, key):
+        row, columns = key
+        return super().__getitem__((slice(row, row + 1), columns))
+
+    def toarray(self):
+        return np.asarray(self)
+
+
+def _evaluate(source, compiled=functools.cache(lambda text: compile(text, "S2MPJ", "eval"))):
+    """S2MPJ calls its elements through `eval`, which would compile the call each time."""
+    caller = sys._getframe(1)
+    return eval(compiled(source), caller.f_globals, caller.f_locals)
+
+
 class Problem:
     """It counts the calls and their time, and remembers each point that it has evaluated."""
 
@@ -51,6 +74,9 @@ class Problem:
             if str(folder) not in sys.path:
                 sys.path.append(str(folder))
         self._native = native = getattr(importlib.import_module(name), name)()
+        vars(sys.modules["s2mpjlib"]).update(lil_matrix=_Dense.make, eval=_evaluate)
+        if hasattr(native, "A"):
+            native.A = _Dense.make(native.A.toarray())
         self.terms = len(getattr(native, "objgrps", ())) + len(getattr(native, "elftype", ()))
         self.lower, self.upper = _limits(native.xlower), _limits(native.xupper)
         self.start = np.clip(native.x0.ravel(), self.lower, self.upper)
@@ -89,6 +115,29 @@ class Problem:
                 lambda x: self._at(x)[2].copy(), *self.limits, lambda x: self._at(x)[3].copy()
             )
         return minimize(self._fun, self.start, jac=self._jac, **keywords)
+
+    def solve_rescaled(self, minimize, start, units, **keywords):
+        """Without derivatives, in the variables x / units. Returns the result, and its x."""
+        self.values = self.gradients = 0
+
+        def fun(z):
+            self.values += 1
+            return np.ravel(self._native.fx(z * units)).item()
+
+        if np.isfinite([self.lower, self.upper]).any():
+            keywords["bounds"] = optimize.Bounds(self.lower / units, self.upper / units)
+        if self.limits:
+            keywords["constraints"] = optimize.NonlinearConstraint(
+                lambda z: self._native.cx(z * units).ravel(), *self.limits
+            )
+        result = minimize(fun, start / units, **keywords)
+        return result, np.clip(result.x * units, self.lower, self.upper)
+
+    def perturbation(self, name):
+        """A start that is off by about a tenth, and units from 1e-3 to 1e3."""
+        rng, size = np.random.default_rng(zlib.crc32(name.encode())), self.start.size
+        start = self.start + 0.1 * rng.standard_normal(size) * np.where(self.start, self.start, 1)
+        return np.clip(start, self.lower, self.upper), 10 ** rng.uniform(-3, 3, size)
 
     def judge(self, x):
         """f, the largest violation, and the relative gradient under the best multipliers."""

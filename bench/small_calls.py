@@ -53,6 +53,13 @@ def hock_schittkowski_71(has_gradients):
     return "minimize", (lambda x: x[0] * x[3] * (x[0] + x[1] + x[2]) + x[2], [1, 5, 5, 1]), keywords
 
 
+def constrained_valley(has_gradients):
+    disc = {"type": "ineq", "fun": lambda x: 1.5 - x @ x}
+    if has_gradients:
+        disc["jac"] = lambda x: -2 * x
+    return valley(has_gradients, method="SLSQP", constraints=disc)
+
+
 def portfolio(has_gradients):
     factors = np.random.default_rng(0).standard_normal((30, 8))
     risk, budget = factors.T @ factors / 30, {"type": "eq", "fun": lambda w: w.sum() - 1}
@@ -72,8 +79,15 @@ def peaks(count):
     )
 
 
-def residuals(**keywords):
+def residuals(has_jacobian=False, **keywords):
     t, (y,), start = peaks(1)
+
+    def jacobian(p):
+        z = (t - p[1]) / p[2]
+        bell = np.exp(-z * z / 2)
+        return np.array([bell, p[0] * bell * z / p[2], p[0] * bell * z * z / p[2], 0 * t + 1]).T
+
+    keywords |= {"jac": jacobian} if has_jacobian else {}
     return "least_squares", (lambda p: peak(t, *p) - y, start), keywords
 
 
@@ -112,12 +126,14 @@ PROBLEMS = {
     "lbfgsb-bounded": partial(valley, bounds=[(-2, 0.8), (-2, 2)]),
     "lbfgsb-regression": regression,
     "slsqp-hs71": hock_schittkowski_71,
+    "slsqp-rosenbrock": constrained_valley,
     "slsqp-portfolio": portfolio,
 }
 CALLS = {
     **{name: partial(make, False) for name, make in PROBLEMS.items()},
     **{f"{name}-jac": partial(make, True) for name, make in PROBLEMS.items()},
     "least-squares": residuals,
+    "least-squares-jac": partial(residuals, True),
     "least-squares-lm": partial(residuals, method="lm"),
     "least-squares-bounded": partial(residuals, bounds=([0, -5, 0, 0], [3, 5, 5, 5])),
     "least-squares-robust": partial(residuals, loss="soft_l1", f_scale=0.1),

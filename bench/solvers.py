@@ -70,6 +70,15 @@ CONTENDERS = {
     OURS: partial(ds.minimize, max_evaluations=5000),
     "SciPy": optimize.minimize,
     "SciPy, `tol=1e-12`": partial(optimize.minimize, tol=1e-12, options={"maxiter": 1000}),
+    "downslope.optimize": partial(ds.optimize.minimize, options={"maxfun": 5000}),
+}
+MOST_RESCALED_VARIABLES, MOST_RESCALED_TERMS = 10, 100
+REFERENCE = "downslope, with gradients and not rescaled"
+RESCALED_CONTENDERS = {
+    OURS: partial(ds.minimize, max_evaluations=10_000),
+    "SciPy": optimize.minimize,
+    "downslope.optimize": partial(ds.optimize.minimize, options={"maxfun": 10_000}),
+    REFERENCE: partial(ds.minimize, max_evaluations=1000),
 }
 
 
@@ -98,10 +107,31 @@ def outcomes(name):
         return results
 
 
-def cutest_counts():
+def rescaled_outcomes(name):
+    """The last one is that of a run with gradients in the problem's own units, for reference."""
+    with warnings.catch_warnings(action="ignore"), threadpool_limits(1):
+        problem = cutest.Problem(name)
+        if problem.terms > MOST_RESCALED_TERMS or problem.start.size > MOST_RESCALED_VARIABLES:
+            return None
+        problem.start, units = problem.perturbation(name)
+        results = []
+        for label, minimize in RESCALED_CONTENDERS.items():
+            try:
+                if label == REFERENCE:
+                    x = (result := problem.solve(minimize)).x
+                else:
+                    result, x = problem.solve_rescaled(minimize, problem.start, units)
+                judged = *problem.judge(x), bool(result.success)
+            except (ArithmeticError, ValueError):
+                judged = np.inf, np.inf, np.inf, False
+            results.append(Outcome(*judged, problem.values, problem.gradients))
+        return results
+
+
+def cutest_counts(solve, contenders):
     kinds = cutest.catalogue()
     with get_context("spawn").Pool() as pool:
-        runs = dict(zip(kinds, pool.map(outcomes, kinds, chunksize=1), strict=True))
+        runs = dict(zip(kinds, pool.map(solve, kinds, chunksize=1), strict=True))
     yield "problems", "method", "solved", "false successes", "values", "gradients"
     for kind, default in SCIPYS_DEFAULT.items():
         table = np.array([run for name, run in runs.items() if run and kinds[name] == kind])
@@ -110,7 +140,7 @@ def cutest_counts():
         best = np.min(value, axis=1, keepdims=True, initial=np.inf, where=is_feasible)
         solved = is_feasible & (value <= best + SOLVED * np.maximum(np.abs(best), 1))
         false = (success > 0) & ~solved & ~(is_feasible & (gradient <= STATIONARY))
-        for k, name in enumerate(CONTENDERS):
+        for k, name in enumerate(contenders):
             ratios = (np.median(n[:, k] / np.maximum(n[:, 1], 1)) for n in (values, gradients))
             counts = f"{solved[:, k].sum()} of {len(table)}", false[:, k].sum()
             yield (
@@ -119,33 +149,6 @@ def cutest_counts():
                 *counts,
                 *(f"{r:.2f}" for r in ratios),
             )
-
-
-def cutest_overhead(most_terms=100, most_iterations=300):
-    """The time of a whole call, less that of the problem's functions, over its iterations."""
-    options, times = {"maxiter": most_iterations}, {"unconstrained": [], "bounds": []}
-    contenders = ds.minimize, partial(optimize.minimize, method="L-BFGS-B")
-
-    def own_time(problem, minimize):
-        began = time.perf_counter()
-        result = problem.solve(minimize, options=options)
-        return (time.perf_counter() - began - problem.seconds) / max(result.get("nit", 1), 1)
-
-    with warnings.catch_warnings(action="ignore"):
-        for name, kind in cutest.catalogue().items():
-            if kind in times and (problem := cutest.Problem(name)).terms <= most_terms:
-                times[kind].append(
-                    np.min([[own_time(problem, m) for m in contenders] for _ in range(4)], axis=0)
-                )
-    yield "problems", "downslope, µs", "SciPy L-BFGS-B, µs", "median ratio"
-    for kind, pairs in times.items():
-        ours, theirs = 1e6 * np.transpose(pairs)
-        medians = (
-            f"{np.median(ours):.0f}",
-            f"{np.median(theirs):.0f}",
-            f"{np.median(ours / theirs):.2f}",
-        )
-        yield f"{kind}, {len(pairs)}", *medians
 
 
 def nist_counts():
@@ -180,7 +183,7 @@ WORKLOADS = [
     Workload(
         "lbfgs-iteration-10^6", large_lbfgs, [Bar(4)], tolerance=None, slow=True, most_rounds=3
     ),
-    Table("cutest-solved", cutest_counts),
-    Table("cutest-overhead", cutest_overhead),
+    Table("cutest-solved", partial(cutest_counts, outcomes, CONTENDERS)),
+    Table("cutest-rescaled", partial(cutest_counts, rescaled_outcomes, RESCALED_CONTENDERS)),
     Table("nist-solved", nist_counts, slow=False),
 ]

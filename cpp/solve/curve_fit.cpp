@@ -88,12 +88,12 @@ void CurveFit::differentiate() {
 // Truncation and rounding balance at L·√(noise / V), if the model changes by V over a length L.
 // L is the variable's size, or less if the last column shows that the data vary less than that.
 void CurveFit::choose_step() {
-  const double slope = steps_.model().lengths()[column_], own = std::abs(x_[column_]);
-  const double size = std::max(own, typical_[column_]);
+  const double slope = steps_.model().lengths()[column_];
+  const double size = std::max(std::abs(x_[column_]), typical_[column_]);
   step_ = size * std::sqrt(eps_);
   if (slope > 0) {
-    const double length = std::min(size, std::max(variation_, std::sqrt(2 * cost_)) / slope);
-    const double balanced = std::sqrt(length * std::max(noise() / slope, eps_ * own));
+    const double length = std::min(size, std::max(variation(), std::sqrt(2 * cost_)) / slope);
+    const double balanced = std::sqrt(length * noise() / slope);
     if (balanced > 0) step_ = std::min(balanced, kLongestStep * size);
   }
   probe();
@@ -138,10 +138,10 @@ void CurveFit::linearize() {
   if (cost_ == 0 || steps_.cosine() <= settings_.gtol) return void(status_ = FitStatus::orthogonal);
   const Vector& lengths = steps_.model().lengths();
   const double step = norm(n_, [&](size_t j) { return lengths[j] * steps_.newton_step(j); });
-  const double extent = norm(n_, [&](size_t j) { return lengths[j] * x_[j]; });
-  ending_ = steps_.reducible() <= settings_.ftol * cost_            ? FitStatus::small_gain
-            : step <= settings_.xtol * std::min(extent, variation_) ? FitStatus::small_step
-                                                                    : FitStatus::running;
+  terms_ = norm(n_, [&](size_t j) { return lengths[j] * x_[j]; });
+  ending_ = steps_.reducible() <= settings_.ftol * cost_             ? FitStatus::small_gain
+            : step <= settings_.xtol * std::min(terms_, variation()) ? FitStatus::small_step
+                                                                     : FitStatus::running;
   const Marquardt::Outcome outcome = steps_.propose(eps_ * cost_);
   if (ending_ == FitStatus::running) return follow(outcome, cost_);
   // As in MINPACK, the step that is within the tolerance is still taken.

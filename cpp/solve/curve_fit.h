@@ -52,7 +52,8 @@ class CurveFit {
   enum class Phase { start, differences, trial, last_trial };
 
   double weigh(const double* values, double* residuals) const;
-  double noise() const { return eps_ * (magnitude_ + std::sqrt(2 * cost_)); }
+  double noise() const { return eps_ * std::max(magnitude_ + std::sqrt(2 * cost_), terms_); }
+  double variation() const { return variation_ > 0 ? variation_ : terms_; }
   void differentiate();
   void choose_step();
   void probe();
@@ -69,6 +70,7 @@ class CurveFit {
   Vector residuals_, trial_residuals_, earlier_residuals_, jacobian_;
   double cost_ = kNotANumber, earlier_cost_ = 0, eps_ = kDoubleEps, step_ = 0;
   double magnitude_ = 0, variation_ = 0;  // The data's norm, with and without their mean.
+  double terms_ = 0;  // How much the model changes when the parameters change by their sizes.
   size_t calls_ = 0, column_ = 0, points_ = 0;
   Phase phase_ = Phase::start;
   FitStatus status_ = FitStatus::running, ending_ = FitStatus::running;

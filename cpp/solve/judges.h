@@ -71,15 +71,21 @@ struct ScipyTest {
   bool is_absolute;
   double wanted;
 
-  double value = kInfinity, change = kInfinity, deadline = kInfinity;
+  double first = kNotANumber, value = kInfinity, change = kInfinity, deadline = kInfinity;
   bool was_overdue = false;
 
-  void note(double objective) { change = std::abs(value - objective), value = objective; }
+  void note(double objective) {
+    if (std::isnan(first)) first = objective;
+    change = std::abs(value - objective), value = objective;
+  }
 
-  // `relative` is the left side of the `GradientTest` over its reference.
-  bool holds(double gradient_size, double relative, double iterations) {
+  // The middle two are those of the `GradientTest`. A default shrinks if f changes by less than 1.
+  bool holds(double gradient_size, double stationarity, double reference, double iterations) {
+    const double share =
+        wanted == kInfinity ? 1 : std::min({reference, std::abs(first - value), 1.0});
     const double unit = is_absolute ? 1 : std::max(std::abs(value), 1.0);
-    if (!(gradient_size <= gtol || change < ftol * unit)) return false;
+    if (!(gradient_size <= gtol * share || change < ftol * unit * share)) return false;
+    const double relative = stationarity / reference;
     if (wanted == kInfinity || relative <= wanted) return true;
     deadline = std::min(deadline, (1 + kExtraShare) * iterations + kExtraIterations);
     return iterations >= deadline && relative <= kNearEnough;

@@ -1,22 +1,18 @@
 #include "solve/marquardt.h"
 
-#include <cstdlib>
-#define KNOB(name, value) const double name = getenv(#name) ? atof(getenv(#name)) : value
-
 namespace downslope::solve {
 namespace {
 
-KNOB(kFirstDamping, 1e-3);  // Marquardt's, for columns of unit length.
+constexpr double kFirstDamping = 1e-3;  // Marquardt's, for columns of unit length.
 // A column's remembered length decays by this factor in each step, so that a start at which the
 // residuals were huge does not hold a variable back for ever.
-KNOB(kScalingDecay, 0.5);
+constexpr double kScalingDecay = 0.5;
 // Shares of the predicted gain: enough to accept, to keep the radius, and to need no correction.
 constexpr double kSufficientGain = 1e-4, kFairGain = 0.25, kGoodGain = 0.75;
 // A larger ‖a‖ / ‖v‖ is rejected, which keeps parameters from running off. The ratio grows with the
 // step, and the radius aims at the second number.
-KNOB(kMostBend, 1.5);
-KNOB(kAimedBend, 1.0);
-KNOB(kFewestGrowth, 1.0);
+constexpr double kMostBend = 1.5;
+constexpr double kAimedBend = 1.0;
 constexpr double kMostGrowth = 10, kMostShrinking = 0.1, kLeastShrinking = 0.5;
 // A step may miss the radius by this share. Newton's method gets there in two or three solves.
 constexpr double kRadiusSlack = 0.1;
@@ -156,7 +152,7 @@ Marquardt::Outcome Marquardt::judge(double cost, const double* residuals) {
 }
 
 Marquardt::Outcome Marquardt::accept(Outcome which, double gain) {
-  const double growth = std::clamp(kAimedBend / bend_, kFewestGrowth, kMostGrowth);
+  const double growth = std::clamp(kAimedBend / bend_, 1.0, kMostGrowth);
   radius_ = length_ * (gain < kFairGain ? kLeastShrinking : gain < kGoodGain ? 1 : growth);
   if (damping_ == 0 && gain >= kFairGain) radius_ = std::max(radius_, 2 * length_);
   return which;

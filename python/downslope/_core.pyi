@@ -249,7 +249,7 @@ class GradientTest:
 class ScipyTest:
     def __init__(self, gtol: float, ftol: float, is_absolute: bool, wanted: float, /) -> None: ...
     def note(self, objective: float, /) -> None: ...
-    def holds(self, gradient_size: float, relative: float, iterations: float, /) -> bool: ...
+    def holds(self, gradient_size: float, stationarity: float, reference: float, iterations: float, /) -> bool: ...
     def is_overdue(self, iterations: float, /) -> bool: ...
 
 class Progress:
@@ -280,13 +280,11 @@ class Batch:
     rows: list[list[float]]
     def __init__(
         self,
-        evaluate: object,
-        differentiate: object,
+        objective: object,
         test: GradientTest,
         scipy_test: ScipyTest | None,
         progress: Progress,
         tolerance: float,
-        eps: float,
         gradient_norm: float,
         change: float,
         iterations: int,

@@ -7,6 +7,7 @@ for the reason given there, or pass. Any other failure fails the run.
 import functools
 import re
 import tomllib
+import types
 from pathlib import Path
 
 import pytest
@@ -36,8 +37,23 @@ def swap_scikit_learn():
             setattr(module, name, getattr(linear, name))
 
 
+def swap_scipy():
+    from scipy import optimize
+
+    import downslope.optimize as ours
+    from downslope.optimize import _minimize
+    from downslope.solve import _driver
+
+    # What we hand back to SciPy must still reach SciPy.
+    _minimize.optimize = types.SimpleNamespace(**vars(optimize))
+    _driver.solve = counted(_driver.solve)
+    optimize.minimize = ours.minimize
+    optimize.least_squares, optimize.curve_fit = map(counted, (ours.least_squares, ours.curve_fit))
+
+
 def pytest_configure(config):
     swap_scikit_learn()
+    swap_scipy()
 
 
 def pytest_runtest_setup(item):

@@ -32,24 +32,24 @@ class Batch {
  public:
   // The stopping rules may fire at a gradient's norm or a relative change in f within these.
   struct Limits {
-    double tolerance, eps, gradient_norm, change;
+    double tolerance, gradient_norm, change;
     std::size_t iterations, most_iterations;
     double calls, seconds;
   };
 
-  // `evaluate` returns the value with the gradient or None, and `differentiate` the gradient.
-  Batch(py::object evaluate, py::object differentiate, py::object test, py::object scipy_test,
-        py::object progress, Limits limits)
-      : eps(limits.eps),
-        evaluate_(evaluate),
-        differentiate_(differentiate),
+  Batch(py::object objective, py::object test, py::object scipy_test, py::object progress,
+        Limits limits)
+      : eps(objective.attr("eps").cast<double>()),
+        objective_(objective),
+        evaluate_(objective.attr("evaluate")),
+        differentiate_(objective.attr("gradient_at")),
         held_(py::make_tuple(test, scipy_test, progress)),
         test_(test.cast<solve::GradientTest&>()),
         scipy_test_(scipy_test.cast<solve::ScipyTest*>()),
         progress_(progress.cast<solve::Progress&>()),
         limits_(limits) {}
 
-  const double eps;
+  double eps;  // It changes if the values turn out to be those of float32.
   // The last iterate that was recorded, the one after it, and the lowest feasible trial.
   Visited last, next, lowest;
   // For the history: fun, grad_norm, step_norm, nfev, time and violation.
@@ -58,7 +58,7 @@ class Batch {
 
   Visited visit(solve::Vector x) {
     const py::tuple pair = call_python(evaluate_, to_numpy(x));
-    ++limits_.calls;
+    ++limits_.calls, eps = objective_.attr("eps").cast<double>();
     Visited at{std::move(x), {}, pair[0].cast<double>(), {}, {}, {}};
     if (const py::object given = pair[1]; !given.is_none())
       at.gradient = copy_of(given, at.x.size());
@@ -96,8 +96,9 @@ class Batch {
       solve::ScipyTest own = *scipy_test_;
       own.note(at.objective);
       const double steepest = kernels.peak(n, at.gradient, nullptr, nullptr);
-      const double relative = stationarity / test_.reference(at.value), count = double(iterations);
-      if ((at.is_feasible && own.holds(steepest, relative, count)) || own.is_overdue(count))
+      const double reference = test_.reference(at.value), count = double(iterations);
+      if ((at.is_feasible && own.holds(steepest, stationarity, reference, count)) ||
+          own.is_overdue(count))
         return false;
       *scipy_test_ = own;
     }
@@ -110,7 +111,7 @@ class Batch {
   }
 
  private:
-  py::object evaluate_, differentiate_, held_;
+  py::object objective_, evaluate_, differentiate_, held_;
   solve::GradientTest& test_;
   solve::ScipyTest* scipy_test_;
   solve::Progress& progress_;

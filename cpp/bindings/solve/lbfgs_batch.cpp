@@ -109,13 +109,13 @@ py::object as_tuple(const Visited& at) {
 
 void bind_batch(py::module_& module) {
   py::class_<Batch>(module, "Batch")
-      .def(py::init([](py::object evaluate, py::object differentiate, py::object test,
-                       py::object scipy_test, py::object progress, double tolerance, double eps,
-                       double gradient_norm, double change, std::size_t iterations,
-                       std::size_t most_iterations, double calls, double seconds) {
+      .def(py::init([](py::object objective, py::object test, py::object scipy_test,
+                       py::object progress, double tolerance, double gradient_norm, double change,
+                       std::size_t iterations, std::size_t most_iterations, double calls,
+                       double seconds) {
         return new Batch(
-            evaluate, differentiate, test, scipy_test, progress,
-            {tolerance, eps, gradient_norm, change, iterations, most_iterations, calls, seconds});
+            objective, test, scipy_test, progress,
+            {tolerance, gradient_norm, change, iterations, most_iterations, calls, seconds});
       }))
       .def_readonly("rows", &Batch::rows)
       .def("last", [](const Batch& self) { return as_tuple(self.last); })

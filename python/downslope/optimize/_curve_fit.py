@@ -22,6 +22,8 @@ from downslope.solve import Function
 _PLAIN_OPTIONS = {"ftol", "xtol", "gtol", "maxfev", "max_nfev"}
 # They tune MINPACK's first step, its scaling and its differences, all of which adapt here.
 _WITHOUT_EFFECT = ("factor", "diag", "epsfcn")
+# Singular values below these shares are the Jacobian's error.
+_EXACT, _DIFFERENCES = 1e-15, 1e-9
 _MINPACK_STATUSES = {1: 4, 2: 1, 3: 2, 4: 3}  # From those of `least_squares`.
 
 
@@ -79,7 +81,8 @@ def curve_fit(
 ) -> Any:
     """Fit f(xdata, *params) to ydata, and return the parameters and their covariance.
 
-    A fit that fails raises a RuntimeError that names the cause.
+    A fit that fails raises a RuntimeError that names the cause. One that a kink or noise stops
+    short of a minimum returns its best parameters, with an `OptimizeWarning`.
 
     Args:
         f, xdata, ydata, p0, sigma, absolute_sigma, check_finite, bounds, method, jac, full_output,
@@ -189,7 +192,7 @@ def _read(
 def _fit_at_once(
     misfit: _Misfit, start: Array, box: Any, is_absolute: bool, is_minpack: bool, options: Any
 ) -> tuple[Array, Any]:
-    """The parameters that it has reached, and the full output if that needs nothing more."""
+    """The parameters to go on from, and the full output if that needs nothing more."""
     size, y = start.size, misfit.ydata
     tolerances = [solve.FIT_TOLERANCE, solve.FIT_TOLERANCE, 0.0]
     most = solve.LIMIT_FACTOR * solve.CALLS_PER_PARAMETER * (size + 1)
@@ -208,10 +211,13 @@ def _fit_at_once(
     x, covariance, _, status, calls = fits.results(bool(is_absolute))
     if (code := int(status[0])) == solve.OUT_OF_CALLS:
         raise RuntimeError(
-            f"Optimal parameters not found: Number of calls to function has reached maxfev = {most}."
+            "Optimal parameters not found: "
+            f"Number of calls to function has reached maxfev = {most}."
         )
-    if code > solve.OUT_OF_CALLS or not (is_minpack or math.isfinite(covariance[0, 0, 0])):
+    if code > solve.OUT_OF_CALLS:
         return x[0], None
+    if not math.isfinite(covariance[0, 0, 0]):
+        return start, None  # A parameter may have run off onto a plateau.
     if not is_minpack:
         code = next(own for own, theirs in _MINPACK_STATUSES.items() if theirs == code)
     facts = {"nfev": int(calls[0]), "fvec": fits.first_residuals()}
@@ -228,13 +234,16 @@ def _fit_by_driver(
             for name, value in options.items()
         }
     fit = least_squares(misfit.residuals, start, jac, bounds, **options)
-    if not fit.success:
+    if solve.is_rough(fit.message):  # SciPy returns such a fit, so a program expects no error.
+        warnings.warn(fit.message, OptimizeWarning, stacklevel=3)
+        fit["status"] = 3
+    elif not fit.success:
         raise RuntimeError(f"Optimal parameters not found: {fit.message}")
     points, size = fit.jac.shape
     lengths = np.linalg.norm(fit.jac, axis=0)
     lengths[lengths == 0] = 1
     _, values, vectors = np.linalg.svd(fit.jac / lengths, full_matrices=False)
-    is_kept = values > np.finfo(float).eps * max(points, size) * values[0]
+    is_kept = values > (_EXACT if callable(jac) else _DIFFERENCES) * size * values[0]
     factor = vectors[is_kept].T / values[is_kept] / lengths[:, None]
     covariance = factor @ factor.T
     if (is_minpack and is_kept.sum() < size) or (points <= size and not is_absolute):

@@ -8,6 +8,7 @@ import numpy as np
 from scipy import optimize
 
 from downslope import solve
+from downslope.sets import Box
 from downslope.solve import Function, Status
 
 _CALLBACK = 99  # SciPy's status after a `StopIteration`, for every method but "trust-constr".
@@ -73,7 +74,8 @@ def minimize(
         )
         warnings.warn(f"Method {method} does not use {given}.", RuntimeWarning, stacklevel=2)
 
-    result = solve.run_request(solve.Request(fun, x0, args, method, *rest, is_strict=True), True)
+    request = solve.Request(fun, x0, args, method, *rest, is_strict=True)
+    result = solve.run_request(request, is_from_scipy=True)
     if result.status is Status.INTERRUPTED:
         raise KeyboardInterrupt
     fields = optimize.OptimizeResult(
@@ -87,6 +89,19 @@ def minimize(
         fields["multipliers"] = np.asarray(result.multipliers, float)
     else:
         del fields["multipliers"]
+    if bounds is not None and not (jac is True or callable(jac)):
+        box = request.project  # No difference can move a variable that its bounds fix.
+        if isinstance(box, Box):
+            fields["jac"] = np.where(np.equal(box.lower, box.upper), np.nan, result.jac)
+    if (
+        options
+        and options.get("disp")
+        and not result.success
+        and result.status is not Status.CALLBACK
+    ):
+        is_limit = result.status is Status.MAX_ITER
+        lead = "Maximum number of iterations or evaluations exceeded. " * is_limit
+        warnings.warn(lead + result.message, optimize.OptimizeWarning, stacklevel=2)
     if "_secants" in vars(result):
         fields["hess_inv"] = result.hess_inv
     return fields

@@ -20,6 +20,7 @@ from downslope.solve._methods.descent import Descent
 from downslope.solve._methods.directions import Direction
 from downslope.solve._methods.levenberg_marquardt import Tolerances
 from downslope.solve._methods.line_search import Armijo, Exact, Goldstein, Step, Wolfe
+from downslope.solve._loops.verdicts import is_rough
 from downslope.solve._minimize import minimize
 from downslope.solve._problem.arrays import Function, Product, flat_like, flat_start, matrix_product
 from downslope.solve._problem.differences import Differences
@@ -88,6 +89,7 @@ __all__ = [
     "curve_fit_many",
     "flat_like",
     "flat_start",
+    "is_rough",
     "least_squares",
     "leaves",
     "loss_and_gradients",

@@ -84,7 +84,8 @@ def curve_fit_many(
 ) -> CurveFits:
     """Fit one model to each row of ydata, by Levenberg-Marquardt.
 
-    Each row gets the fit that `optimize.curve_fit` would give it. A row that fails spoils no other.
+    Each row takes the steps of `optimize.curve_fit`, without its remedies for noise and plateaus.
+    A row that fails spoils no other.
 
     Args:
         f: The model, `f(xdata, *params)`. Each parameter is a column, with a row for each

@@ -41,6 +41,8 @@ class Block:
         returned = self._fun(self._objective.shaped(x))
         if isinstance(returned, float):
             return np.array(returned)
+        if type(returned) is np.ndarray and returned.dtype is FLOAT64:
+            return returned.copy()
         values = real_array(f"the value of {self._name}", returned)
         if values.dtype == bool:
             raise TypeError(f"{self._name} returned a truth value; return g(x), not g(x) <= 0")

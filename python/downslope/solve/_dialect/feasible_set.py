@@ -1,5 +1,6 @@
 """SciPy's bounds and its three forms of constraint."""
 
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -14,14 +15,20 @@ def box_from_limits(lower: object, upper: object, shape: tuple[int, ...]) -> Box
     limits = []
     for name, given in (("lower", lower), ("upper", upper)):
         limit = real_array(f"the {name} bound", given)
-        if limit.size not in (1, np.prod(shape)) or (
-            limit.size > 1 and limit.shape not in (shape, (limit.size,))
-        ):
-            raise ValueError(f"the bounds have shape {limit.shape}, but x0 has shape {shape}")
+        if limit.size != 1 and limit.shape not in (shape, (math.prod(shape),)):
+            raise ValueError(
+                "The number of bounds is not compatible with the length of `x0`: "
+                f"the bounds have shape {limit.shape}, but x0 has shape {shape}"
+            )
         limits.append(limit.reshape(shape if limit.size > 1 else ()))
-    if np.any(is_crossed := np.broadcast_to(limits[0] > limits[1], shape)):
-        raise ValueError(f"the lower bound exceeds the upper one for x[{np.argmax(is_crossed)}]")
-    return Box(*limits)
+    try:
+        return Box(*limits)
+    except ValueError:
+        if not np.any(is_crossed := np.broadcast_to(limits[0] > limits[1], shape)):
+            raise
+    raise ValueError(
+        f"An upper bound is less than the corresponding lower bound, for x[{np.argmax(is_crossed)}]"
+    )
 
 
 def box_from_bounds(bounds: Any, shape: tuple[int, ...]) -> Box | None:
@@ -36,9 +43,14 @@ def box_from_bounds(bounds: Any, shape: tuple[int, ...]) -> Box | None:
         ) from None
     if not pairs:
         return None
-    lower = [-np.inf if limit is None else np.squeeze(limit) for limit, _ in pairs]
-    upper = [np.inf if limit is None else np.squeeze(limit) for _, limit in pairs]
-    return box_from_limits(lower, upper, shape)
+    lower = [_bound(limit, -math.inf) for limit, _ in pairs]
+    return box_from_limits(lower, [_bound(limit, math.inf) for _, limit in pairs], shape)
+
+
+def _bound(given: Any, missing: float) -> Any:
+    return (
+        missing if given is None else given if isinstance(given, int | float) else np.squeeze(given)
+    )
 
 
 def box_from_sides(bounds: Any, shape: tuple[int, ...]) -> Box:
@@ -54,12 +66,14 @@ def box_from_sides(bounds: Any, shape: tuple[int, ...]) -> Box:
 
 def stated_constraints(given: Any, shape: tuple[int, ...]) -> list[_Constraint]:
     """Ours stay as they are, and SciPy's become `Interval`s."""
+    if type(given) is tuple and not given:
+        return []
     is_many = isinstance(given, Iterable) and not isinstance(given, Mapping | str)
     listed = [] if given is None else list(given) if is_many else [given]
     listed = [
         one for one in listed if one is not None and not (isinstance(one, Mapping) and not one)
     ]
-    return [_stated(index, one, int(np.prod(shape))) for index, one in enumerate(listed)]
+    return [_stated(index, one, math.prod(shape)) for index, one in enumerate(listed)]
 
 
 def _stated(index: int, given: Any, size: int) -> _Constraint:
@@ -116,8 +130,8 @@ def _from_dict(index: int, given: Mapping[str, Any]) -> Interval:
     )
     args = tuple(args) if isinstance(args := given.get("args", ()), Iterable) else (args,)
     return Interval(
-        (lambda x: fun(x, *args)) if callable(fun) else fun,
-        (lambda x: jac(x, *args)) if callable(jac) else jac,
+        (lambda x: fun(x, *args)) if callable(fun) and args else fun,
+        (lambda x: jac(x, *args)) if callable(jac) and args else jac,
         upper=0.0 if kind == "eq" else np.inf,
     )
 
@@ -132,6 +146,9 @@ def slsqp_multipliers(constraints: list[_Constraint], multipliers: list[Array]) 
     unequal: list[Array] = []
     last: list[Array] = []
     for constraint, own in zip(constraints, multipliers, strict=True):
+        if type(limit := constraint._limits()[1]) is float:  # A dict says c = 0 or c ≥ 0.
+            (unequal if limit else equal).append(0 - own.ravel())
+            continue
         lower, upper, flat = np.broadcast_arrays(*constraint._limits(), own.ravel())
         is_equal = lower == upper
         equal.append(-flat[is_equal])

@@ -38,7 +38,7 @@ _DEFAULTS = {
     "bfgs": (1e-5, 0.0),
     "cg": (1e-5, 0.0),
     "l-bfgs-b": (1e-5, 1e7 * 2.0**-52),
-    "tnc": (1e-5, 1e7 * 2.0**-52),
+    "tnc": (1e-6, 0.0),
     "slsqp": (1e-5, 1e-6),
 }
 # Our iterations are not SciPy's, so a default limit is this many times the one there.
@@ -72,13 +72,18 @@ def translate_options(name: str, request: Request, options: dict[str, Any]) -> N
 
     for key, keyword in _KEYWORDS.items():
         if (value := take(key)) is not None:
-            is_count = key.startswith("max") and isinstance(value, float)  # As in maxiter=1e4.
-            setattr(request, keyword, int(min(value, 2**53)) if is_count else value)
+            if key.startswith("max") and isinstance(value, int | float):  # As in maxiter=1e4.
+                value = int(min(max(value, 0), 2**53))
+            setattr(request, keyword, value)
     if (memory := take("maxcor")) is not None and not request.constraints:
         options["memory"] = memory
     conditions = {"sufficient_decrease": take("c1"), "curvature": take("c2")}
     if given := {key: value for key, value in conditions.items() if value is not None}:
-        request.line_search = request.line_search or Wolfe(**given, strong=request.project is None)
+        try:
+            search = Wolfe(**given, strong=request.project is None)
+        except ValueError as error:
+            raise ValueError(f"'c1' and 'c2' must have 0 < c1 < c2 < 1: {error}") from None
+        request.line_search = request.line_search or search
 
     tolerances = {key: take(key) for key in ("gtol", "ftol", "xtol")}
     if request.tol is not None:

@@ -118,19 +118,18 @@ def has_kink(point: Point) -> bool:
     move = point.sizes * generic_direction(x.size)
     if domain.lower is not None and domain.upper is not None:
         move *= np.minimum(x - domain.lower, domain.upper - x) > _KINK_STEPS[0] * np.abs(move)
-    last, corners = math.nan, 0
+    bends = []
     for step in _KINK_STEPS:
         ends = [_core.combine(1, x, sign * step, move) for sign in (1, -1)]
         if not domain.separable and any(_core.distance(z, domain.nearest(z)) for z in ends):
             return False
-        bend = abs(sum(problem.probe(end).smooth - point.smooth for end in ends))
-        if not bend > point.noise:
-            return False
-        corners = corners + 1 if _KINK_RATIOS[0] * last < bend < _KINK_RATIOS[1] * last else 0
-        if corners == 2:
-            return True
-        last = bend
-    return False
+        bends.append(abs(sum(problem.probe(end).smooth - point.smooth for end in ends)))
+        if not bends[-1] > point.noise:
+            bends[-1] = 0
+            break
+    ratios = np.divide(bends[1:], bends[:-1])
+    is_corner = (_KINK_RATIOS[0] < ratios) & (ratios < _KINK_RATIOS[1])
+    return bool(np.any(is_corner[1:] & is_corner[:-1]) and np.all(ratios[-2:] < _KINK_RATIOS[1]))
 
 
 def roughness(point: Point, test: GradientTest, method: Method | None = None) -> Verdict | None:

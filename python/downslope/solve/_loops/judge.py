@@ -73,8 +73,7 @@ class Judge:
         gradient, order = point.projected_gradient, self._tolerances.norm
         size = _core.peak(gradient) if order == math.inf else float(np.linalg.norm(gradient, order))
         reference = self._test.reference(point)
-        relative = point.stationarity / reference if reference else math.inf
-        return self._scipy_test.holds(size, relative, self._run.nit)
+        return self._scipy_test.holds(size, point.stationarity, reference, self._run.nit)
 
     @property
     def is_idle(self) -> bool:
@@ -106,5 +105,4 @@ class Judge:
             return None
         judges = self._test.kernel, self._scipy_test, self._progress
         counts = run.nit, run.max_iter, objective.nfev, run.monitor._elapsed()
-        functions = objective.evaluate, objective.gradient_at
-        return _core.Batch(*functions, *judges, tolerance, objective.eps, *thresholds, *counts)
+        return _core.Batch(objective, *judges, tolerance, *thresholds, *counts)

@@ -79,7 +79,7 @@ class _Loop:
     def _run_batch(
         self, batch: _core.Batch, point: LagrangianPoint
     ) -> tuple[LagrangianPoint, Evaluation | None]:
-        """The last iterate that has been recorded, and the next one unless the search has failed."""
+        """The last iterate that has been recorded, and the next one unless the search fails."""
         constraints = self._constraints
         try:
             self._sqp.run_batch(batch, self._row_weights)

@@ -59,3 +59,8 @@ INFEASIBLE = Verdict(
     "The constraints could not be met: their violation stopped falling. Check that they and the "
     "set have a point in common; if they are not convex, start elsewhere.",
 )
+
+
+def is_rough(message: str) -> bool:
+    """Whether a result with this message has stalled on a function that is not smooth."""
+    return message in (KINKED.message, NOISY.message)

@@ -141,9 +141,8 @@ class Objective(Problem):
 
     @property
     def is_plain(self) -> bool:
-        """Whether its gradient is the caller's, and its noise is the rounding of a known dtype."""
-        is_known = self._is_single or not self._may_be_single
-        return self.gradient_is_given and is_known and self.differences.deviations is None
+        """Whether its gradient is the caller's, and no noise has been measured."""
+        return self.gradient_is_given and self.differences.deviations is None
 
     def call(self, x: Array) -> Any:
         if self.nfev >= self.max_evaluations:

@@ -60,7 +60,7 @@ class RobustLoss:
         rho = real_array("the result of loss", self._rho(z)).astype(np.float64, copy=False)
         if rho.shape != (3, z.size):
             raise ValueError(
-                f"loss must return ρ and its two derivatives, of shape {(3, z.size)}, not {rho.shape}"
+                f"loss must return ρ and two derivatives, of shape {(3, z.size)}, not {rho.shape}"
             )
         # A loss that levels off would hide a residual that has overflowed.
         cost = self._scale**2 * float(rho[0].sum()) / 2 if np.isfinite(residuals).all() else np.inf

@@ -169,7 +169,7 @@ class Monitor(Stored):
         return any(rule._is_goal for rule in self._rules)
 
     def _thresholds(self) -> tuple[float, float] | None:
-        """The gradient's norm and the relative change in f above which no rule fires, if any are."""
+        """The gradient's norm and relative change in f above which no rule fires, if any are."""
         norm, change = 0.0, -1.0
         for rule in self._rules:
             if isinstance(rule, GradientNorm):
