@@ -60,10 +60,15 @@ class _Dense(np.ndarray):
         return np.asarray(self)
 
 
-def _evaluate(source, compiled=functools.cache(lambda text: compile(text, "S2MPJ", "eval"))):
+@functools.cache
+def _compiled(source):
+    return compile(source, "S2MPJ", "eval")
+
+
+def _evaluate(source):
     """S2MPJ calls its elements through `eval`, which would compile the call each time."""
     caller = sys._getframe(1)
-    return eval(compiled(source), caller.f_globals, caller.f_locals)
+    return eval(_compiled(source), caller.f_globals, caller.f_locals)
 
 
 class Problem:

@@ -97,7 +97,11 @@ def test_nists_certified_values(name):
     fits = ds.curve_fit_many(model, None, [zeros], problem.starts[1], max_evaluations=5000)
     assert fits.success.all()
     assert_allclose(fits.x[0], problem.certified, rtol=1e-3)
-    assert_allclose(np.sqrt(fits.covariance[0].diagonal()), problem.deviations, rtol=0.1 if name == "Lanczos1" else 1e-2)
+    assert_allclose(
+        np.sqrt(fits.covariance[0].diagonal()),
+        problem.deviations,
+        rtol=0.1 if name == "Lanczos1" else 1e-2,
+    )
     data = None, zeros, problem.starts[0]
     best = ds.optimize.curve_fit(lambda _, *p: problem.residuals(p), *data, maxfev=50_000)
     assert_allclose(best[0], problem.certified, rtol=1e-3)
@@ -125,7 +129,7 @@ def test_progress_and_no_rows(capsys):
         ({"p0": np.ones((3, 4))}, r"p0 has shape \(3, 4\)"),
         ({"p0": np.ones(51)}, "51 parameters"),
         ({"sigma": np.ones(70)}, "sigma has shape"),
-        ({"bounds": (1, 0)}, "upper bound is less"),
+        ({"bounds": (1, 0)}, "lower bound exceeds"),
         ({"nan_policy": "drop"}, "nan_policy"),
         ({"chunk_size": 0}, "chunk_size"),
         ({"f": lambda t, *p: peak(t, *p).T}, r"model has shape \(50, 70\)"),

@@ -1,4 +1,4 @@
-"""`downslope.optimize` gives what `scipy.optimize` gives. `make test-peers` runs SciPy's own tests."""
+"""`downslope.optimize` gives what SciPy gives. `make test-peers` runs SciPy's own tests on it."""
 
 import inspect
 from concurrent.futures import ThreadPoolExecutor

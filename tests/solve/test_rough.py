@@ -115,3 +115,20 @@ def test_the_covariance_of_a_fixed_variable_is_zero():
     wide = ds.minimize(lambda x: (x @ x, 2 * x), np.ones(100_000), jac=True)
     with pytest.raises(ValueError, match="at most 20,000 variables"):
         wide.covariance()
+
+
+def test_a_large_bounded_problem_succeeds_at_its_optimum():
+    """Elastic torsion. The sum's rounding stops the steps before the gradient's test holds."""
+    side = 120
+    ticks, load = np.arange(1, side + 1) / (side + 1), 5 / (side + 1) ** 2
+    room = np.minimum.outer(*[np.minimum(ticks, 1 - ticks)] * 2).ravel()
+    line = scipy.sparse.diags([-1.0, 2, -1], [-1, 0, 1], (side, side))
+    laplacian = scipy.sparse.kronsum(line, line).tocsr()
+
+    def energy(x):
+        forces = laplacian @ x
+        return 100 + x @ forces / 2 - load * x.sum(), forces - load
+
+    result = ds.minimize(energy, 0 * room, jac=True, bounds=scipy.optimize.Bounds(-room, room))
+    assert result.success
+    assert np.abs(result.jac[result.x < room]).max() < 1e-3 * load

@@ -140,7 +140,7 @@ def _first_guess(f: Function, bounds: Any) -> Array:
     lower, upper = np.full(size, box.lower), np.full(size, box.upper)
     with np.errstate(invalid="ignore"):
         guesses = [(lower + upper) / 2, lower + 1, upper - 1]
-    return np.select(list(np.isfinite(guesses)), guesses, 1.0)
+    return np.asarray(np.select(list(np.isfinite(guesses)), guesses, 1.0))
 
 
 def _floats(name: str, values: Any, must_be_finite: bool) -> Array:
@@ -202,10 +202,12 @@ def _fit_at_once(
         if limit := options.get("maxfev") or options.get("max_nfev"):
             most = integer("maxfev", min(limit, 2**32), at_least=1)
             most *= 1 if is_minpack else size + 1  # The others' limit leaves out the differences.
-    limits = (None, None) if box is None else (np.full(size, box.lower), np.full(size, box.upper))
+    lower, upper = (
+        (None, None) if box is None else (np.full(size, box.lower), np.full(size, box.upper))
+    )
     ftol, xtol, gtol = tolerances
     data = start[None], packed(y.reshape(1, -1), float), misfit.weights
-    fits = _core.CurveFits(*data, *limits, ftol, xtol, gtol, most, misfit.jac is not None)
+    fits = _core.CurveFits(*data, lower, upper, ftol, xtol, gtol, most, misfit.jac is not None)
     with np.errstate(all="ignore"):
         fits.run_one(misfit.model, misfit.slopes, lambda v: solve.model_values(v, y.shape))
     x, covariance, _, status, calls = fits.results(bool(is_absolute))

@@ -15,12 +15,12 @@ from downslope.solve._curve_fits import (
 )
 from downslope.solve._dialect import LIMIT_FACTOR, box_from_sides, run_request
 from downslope.solve._least_squares import LeastSquaresResult, least_squares, solve_least_squares
+from downslope.solve._loops.verdicts import is_rough
 from downslope.solve._methods.conjugate_gradients import conjugate_gradients
 from downslope.solve._methods.descent import Descent
 from downslope.solve._methods.directions import Direction
 from downslope.solve._methods.levenberg_marquardt import Tolerances
 from downslope.solve._methods.line_search import Armijo, Exact, Goldstein, Step, Wolfe
-from downslope.solve._loops.verdicts import is_rough
 from downslope.solve._minimize import minimize
 from downslope.solve._problem.arrays import Function, Product, flat_like, flat_start, matrix_product
 from downslope.solve._problem.differences import Differences

@@ -26,9 +26,7 @@ def box_from_limits(lower: object, upper: object, shape: tuple[int, ...]) -> Box
     except ValueError:
         if not np.any(is_crossed := np.broadcast_to(limits[0] > limits[1], shape)):
             raise
-    raise ValueError(
-        f"An upper bound is less than the corresponding lower bound, for x[{np.argmax(is_crossed)}]"
-    )
+    raise ValueError(f"the lower bound exceeds the upper one for x[{np.argmax(is_crossed)}]")
 
 
 def box_from_bounds(bounds: Any, shape: tuple[int, ...]) -> Box | None:

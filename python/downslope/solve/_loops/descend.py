@@ -192,20 +192,16 @@ def solve_unconstrained(
 def _descend_twice_if_in_doubt(
     start: Point, method: Method, run: Run, test: GradientTest, tolerances: ScipyTolerances | None
 ) -> tuple[Point, Verdict]:
-    """Long early steps are the usual way onto a plateau, and estimated scales may be misleading.
-
-    So a run that ends on one, or stalls under those, is made again without either.
-    """
+    """Long early steps are the usual way onto a plateau. A run that ends on one is made again."""
     objective, tolerance = run.objective, 0 if has_goal(run, tolerances) else method.tolerance
-    has_guessed = objective.metric is not None and not objective.scales_are_known
     first = _Descend(start, method, run, test, tolerance, tolerances)
     point, verdict = first.until_verdict(run.observe)
-    is_in_doubt = (
-        first.is_on_plateau if verdict.success else verdict is verdicts.STALLED and has_guessed
-    )
+    is_in_doubt = verdict.success and first.is_on_plateau
     if not is_in_doubt or (cautious := method.restarted(_CAUTIOUS_SHARE)) is None:
         return point, verdict
-    objective.incumbent, objective.metric = start, None if has_guessed else objective.metric
+    objective.incumbent = start
+    if not objective.scales_are_known:
+        objective.metric = None
     try:
         again = _Descend(start, cautious, run, test, tolerance, tolerances)
         second, outcome = again.until_verdict(run.observe)

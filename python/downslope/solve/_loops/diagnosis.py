@@ -32,7 +32,6 @@ _KINK_STEPS, _KINK_RATIOS = [4e-3 / 8**k for k in range(6)], (1 / 24, 1 / 3)
 # Noise beyond this share of the reference is not rounding, and no minimum is claimed through it.
 _MOST_NOISE = 1e-6
 _VISIBLE_NOISE = 1e-9  # The same, beyond which it spoils a Hessian from the values alone.
-_DRIFT_NOISE = 1e3  # The same, as a multiple of rounding, once x has drifted far from the start.
 _DIFFERENCE_STEPS = 4  # A gradient by differences cannot see a minimum within this many steps.
 _ERROR_DEVIATIONS = 3  # A gradient by differences is zero if it is within this many of its errors.
 # Up to this many variables, a stall is examined with the whole Hessian, at 2n gradients.
@@ -150,11 +149,8 @@ def roughness(point: Point, test: GradientTest, method: Method | None = None) ->
 
 def is_too_noisy(point: Point, test: GradientTest) -> bool:
     rounding = ROUNDING_UNITS * point.problem.eps * abs(point.own.value)
-    # Down a valley that has no end, it is the growth of x that makes the noise.
-    if test.has_drifted(point) and point.own.noise > _DRIFT_NOISE * rounding:
-        return True
-    noise = max(point.own.noise, point.own.problem.probe_rounding(point.own))
-    return noise > max(rounding, _MOST_NOISE * max(test.reference(point), abs(point.value)))
+    size = max(test.reference(point), abs(point.value))
+    return point.own.noise > max(rounding, _MOST_NOISE * size)
 
 
 def is_lost_in_noise(point: Point, test: GradientTest) -> bool:
@@ -204,6 +200,7 @@ def examine_stall(point: Point, method: Method, test: GradientTest) -> Point | V
     is_small = size <= MOST_DENSE_VARIABLES
     direction = DenseNewton() if is_small else Newton(_MOST_PRODUCTS, TIGHTEST_FORCING)
     newton = Descent(direction, Wolfe(), None, 0)
+    newton.restarted(short)  # So only variables at their bounds, or very near, count as held.
     if (line := newton.line(point)) is None:
         return verdicts.STALLED
     is_level = abs(line.start_slope) <= point.noise

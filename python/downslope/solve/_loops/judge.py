@@ -104,5 +104,5 @@ class Judge:
         ):
             return None
         judges = self._test.kernel, self._scipy_test, self._progress
-        counts = run.nit, run.max_iter, objective.nfev, run.monitor._elapsed()
-        return _core.Batch(objective, *judges, tolerance, *thresholds, *counts)
+        counts, seconds = (run.nit, run.max_iter, objective.nfev), run.monitor._elapsed()
+        return _core.Batch(objective, *judges, tolerance, *thresholds, *counts, seconds)

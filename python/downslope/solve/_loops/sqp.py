@@ -27,7 +27,7 @@ class _Loop:
         self._tolerance = 0 if has_goal(run, tolerances) else TIGHT_TOLERANCE
         self._multipliers, self._saddle_value = np.zeros(start.values.size), math.inf
         self._judge = Judge(start.own, run, self._test, _PATIENCE, _REAL_GAIN, tolerances)
-        self._row_weights, self._was_rescued = 1 / self._constraints.magnitudes, False
+        self._row_weights = 1 / self._constraints.magnitudes
 
     def _linearize(self, here: Evaluation) -> tuple[LagrangianPoint, Solution | None]:
         """The point under the multipliers of its subproblem, and that subproblem's solution."""
@@ -114,17 +114,13 @@ class _Loop:
             self._tolerance and self._test.holds(point, self._tolerance)
         ):
             return True
-        if self._judge.meets_scipys_test(point):
-            return True
-        return diagnosis.is_lost_in_noise(point, self._test) and not diagnosis.has_kink(point)
+        return self._judge.meets_scipys_test(point)
 
     def _after_stall(
         self, point: LagrangianPoint, solution: Solution | None
     ) -> tuple[LagrangianPoint, Solution | None, Verdict | None]:
         """Try better derivatives, and then the true Hessian, before any verdict."""
         sqp, test, problem, here = self._sqp, self._test, point.problem, point.evaluation
-        if point.is_feasible and test.holds(point, TIGHT_TOLERANCE):
-            return point, solution, verdicts.OPTIMAL
         sqp.forget_merits()
         if here.is_feasible and not problem.is_calibrated(point) and diagnosis.has_kink(point):
             return point, solution, verdicts.KINKED
@@ -135,19 +131,15 @@ class _Loop:
             return *self._linearize(calibrated.evaluation), None
         if diagnosis.gradient_is_wrong(point, test):
             return point, solution, verdicts.WRONG_GRADIENT
-        is_elastic = solution is None or solution.is_elastic
-        if not is_elastic and (rough := diagnosis.roughness(point, test)):
-            return point, solution, rough
-        has_hessian = not is_elastic and sqp.use_hessian_at(point)
-        if not has_hessian:
-            sqp.reset(here)
-        point, solution = self._linearize(here)
-        if has_hessian and solution is not None and self._has_arrived(point, solution):
-            return point, solution, verdicts.AT_PRECISION
-        # A second start from inconsistent constraints would only repeat the first.
-        is_spent, self._was_rescued = is_elastic and self._was_rescued, True
-        if self._judge.allows_rescue(point) and not is_spent:
-            return point, solution, None
+        if solution is not None and not solution.is_elastic:
+            if rough := diagnosis.roughness(point, test):
+                return point, solution, rough
+            if sqp.use_hessian_at(point):
+                point, solution = self._linearize(here)
+                if solution is not None and self._has_arrived(point, solution):
+                    return point, solution, verdicts.AT_PRECISION
+                if self._judge.allows_rescue(point):
+                    return point, solution, None
         return point, solution, verdicts.STALLED if here.is_feasible else verdicts.INFEASIBLE
 
     def _has_arrived(self, point: LagrangianPoint, newton: Solution) -> bool:

@@ -82,9 +82,16 @@ class Descent(Method):
         assert isinstance(search, Wolfe)
         at = point.x, point.value, point.gradient, domain.lower, domain.upper
         lengths = self._gradient_length(point), self._inverse_curvature is not None
-        conditions = search.sufficient_decrease, search.curvature, search.strong
-        limits = _TRIALS_BEFORE_DOUBT, _MOST_SLOPES
-        length, decrease = batch.run_lbfgs(direction.memory, *at, *lengths, *conditions, *limits)
+        conditions = search.sufficient_decrease, search.curvature
+        length, decrease = batch.run_lbfgs(
+            direction.memory,
+            *at,
+            *lengths,
+            *conditions,
+            search.strong,
+            _TRIALS_BEFORE_DOUBT,
+            _MOST_SLOPES,
+        )
         self._inverse_curvature, self._last_decrease = (
             length or None,
             decrease or self._last_decrease,

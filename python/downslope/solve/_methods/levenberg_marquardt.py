@@ -47,9 +47,9 @@ class LevenbergMarquardt(Method):
     def _linearize(self, point: ResidualPoint) -> bool:
         if self._linearized is not point:
             weights, accuracy = point.weights, point.problem.gradient_accuracy * point.x.size
-            robust = (None, None) if weights is None else (weights.slopes, weights.roots())
+            slopes, roots = (None, None) if weights is None else (weights.slopes, weights.roots())
             self._is_finite = self._steps.linearize(
-                point.x, point.value, point.residuals, point.jacobian, *robust, accuracy
+                point.x, point.value, point.residuals, point.jacobian, slopes, roots, accuracy
             )
             self._linearized = point
             if self._is_finite:

@@ -103,15 +103,6 @@ class Differences:
         """What noise may contribute to each entry of a central difference."""
         return np.asarray(self._kernel.noise(magnitude, eps) / self._kernel.central_steps(x, eps))
 
-    def probe_rounding(self, x: Array, eps: float) -> float:
-        """The rounding in the values that a central difference subtracts, from their curvature.
-
-        It dwarfs the noise at x when a step is far too long for its variable.
-        """
-        if not (curvatures := self.curvatures).size:
-            return 0.0
-        return eps * _core.peak(curvatures * self._kernel.central_steps(x, eps) ** 2)
-
     def knows_noise(self, magnitude: float) -> bool:
         return abs(magnitude - self._measured_at) <= _CALIBRATION_RANGE * magnitude
 

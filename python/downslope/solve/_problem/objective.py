@@ -238,9 +238,6 @@ class Objective(Problem):
             return 0.0
         return self.differences.errors(point.x, abs(point.smooth), self.eps)
 
-    def probe_rounding(self, point: Point) -> float:
-        return 0.0 if self.gradient_is_exact else self.differences.probe_rounding(point.x, self.eps)
-
     def curvatures(self, point: Point, direction: Array) -> Array:
         if self.gradient_is_exact or not self.differences.curvatures.size:
             return super().curvatures(point, direction)

@@ -186,10 +186,6 @@ class Problem:
         """What noise may contribute to each entry of a gradient by differences."""
         return 0.0
 
-    def probe_rounding(self, point: Point) -> float:
-        """The rounding in the values from which a gradient by differences is taken."""
-        return 0.0
-
     @property
     def gradient_accuracy(self) -> float:
         return self.eps if self.gradient_is_exact else float(self.eps ** (2 / 3))

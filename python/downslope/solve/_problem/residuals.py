@@ -132,7 +132,7 @@ class Residuals(Objective):
         return self.probe(x).gradient
 
     def is_calibrated(self, point: Any) -> bool:
-        return point.value >= self._recalibrates_at
+        return bool(point.value >= self._recalibrates_at)
 
     def calibrate(self, point: Any) -> Point:
         """Long differences lead across such noise, and short ones down a smooth piece of it.
@@ -156,9 +156,6 @@ class Residuals(Objective):
 
     def gradient_errors(self, point: Point) -> float:
         return 0.0  # Levenberg-Marquardt has its own test, which allows for noise.
-
-    def probe_rounding(self, point: Point) -> float:
-        return 0.0  # The differences are those of the residuals, so theirs is in other units.
 
     def curvatures(self, point: Any, direction: Array) -> Array:
         return np.asarray(np.einsum("ki,ki->i", point.jacobian, point.jacobian) * direction)
