@@ -10,7 +10,7 @@ CPP := $(shell find cpp bench -name '*.cpp' -o -name '*.h')
 PIP := $(BIN)/python -m pip install --quiet --no-compile
 
 .PHONY: run test test-sanitize test-clang test-aarch64 test-windows test-packaging test-offload
-.PHONY: test-oldest-torch test-wheel-command test-sweep test-peers lint docs format bench build clean
+.PHONY: test-oldest-torch test-wheel-command test-sweep test-peers test-hostile lint docs format bench build clean
 .PRECIOUS: $(VENV)/group-%
 
 run: $(VENV)/group-run build
@@ -18,6 +18,11 @@ run: $(VENV)/group-run build
 
 test: $(VENV)/group-test build build/nist
 	$(BIN)/python -m pytest $(ARGS)
+
+# The tests that feed the C++ odd input, under the sanitizers. Run it when you touch the bindings.
+test-hostile:
+	AVX=OFF $(MAKE) test-sanitize ARGS="-q tests/package/test_hostile.py tests/optimizers/test_arrays.py \
+	  tests/optimizers/test_rows.py tests/optimizers/test_sweep.py $(ARGS)"
 
 test-sanitize test-clang: test-%: $(VENV)/group-test build/nist
 	.ci/variant $* $(ARGS)

@@ -59,11 +59,12 @@ def several_targets(rows, columns):
 
 
 def multi_task(shape, share):
+    """celer's class does not run with this scikit-learn."""
     X, Y = several_targets(*shape)
     alpha = share * np.linalg.norm(correlations(X, Y), axis=1).max()
     estimators = {OURS: partial(ds.linear.MultiTaskLasso, alpha)} | {
         name.split(".")[0]: peer(f"{name}.MultiTaskLasso", alpha=alpha)
-        for name in ("skglm", "celer", "sklearn.linear_model")
+        for name in ("skglm", "sklearn.linear_model")
     }
     return race(X, Y, estimators, lambda w: alpha * np.linalg.norm(w, axis=0).sum())
 

@@ -419,6 +419,7 @@ def samples():
     yield "result of SciPy", through_scipy, read_result
     yield "result of least squares", fitted_curve, lambda fit: [read_result(fit), fit.covariance()]
     yield "result with hess_inv", lambda: ds.minimize(optimize.rosen, POINT), lambda r: r.hess_inv
+    yield "curve fits", lambda: ds.curve_fit_many(np.multiply, Y, X.T, [1]), vars
     yield "result of train", trained, read_result
     yield "iterate", iterate, vars
     yield "last step", tracked_step, vars

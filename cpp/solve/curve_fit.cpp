@@ -91,7 +91,7 @@ void CurveFit::choose_step() {
   const double slope = steps_.model().lengths()[column_];
   const double size = std::max(std::abs(x_[column_]), typical_[column_]);
   step_ = size * std::sqrt(eps_);
-  if (slope > 0) {
+  if (slope > 0 && slope < kInfinity) {
     const double length = std::min(size, std::max(variation(), std::sqrt(2 * cost_)) / slope);
     const double balanced = std::sqrt(length * noise() / slope);
     if (balanced > 0) step_ = std::min(balanced, kLongestStep * size);
@@ -130,11 +130,23 @@ void CurveFit::take_jacobian(const double* by_point) {
   linearize();
 }
 
+double CurveFit::accuracy() const {
+  return settings_.has_jacobian ? kRoundingUnits * kDoubleEps : kDifferenceErrors * std::sqrt(eps_);
+}
+
+// From a point whose derivatives are not finite. The last trial's place has the previous residuals.
+void CurveFit::retreat() {
+  if (previous_x_.empty()) return void(status_ = FitStatus::not_finite);
+  x_ = std::exchange(previous_x_, {}), cost_ = previous_cost_, residuals_.swap(trial_residuals_);
+  steps_.shorten();
+  differentiate();
+}
+
 void CurveFit::linearize() {
-  const double accuracy =
-      settings_.has_jacobian ? kRoundingUnits * kDoubleEps : kDifferenceErrors * std::sqrt(eps_);
-  const Linearization at{m_, residuals_.data(), jacobian_.data(), nullptr, nullptr, accuracy};
-  if (!steps_.linearize(x_.data(), cost_, at)) return void(status_ = FitStatus::not_finite);
+  const double least = tries_all_columns_ ? kRoundingUnits * kDoubleEps : accuracy();
+  const Linearization at{m_, residuals_.data(), jacobian_.data(), nullptr, nullptr, least};
+  if (!steps_.linearize(x_.data(), cost_, at)) return retreat();
+  previous_x_.clear();
   if (cost_ == 0 || steps_.cosine() <= settings_.gtol) return void(status_ = FitStatus::orthogonal);
   const Vector& lengths = steps_.model().lengths();
   const double step = norm(n_, [&](size_t j) { return lengths[j] * steps_.newton_step(j); });
@@ -142,6 +154,12 @@ void CurveFit::linearize() {
   ending_ = steps_.reducible() <= settings_.ftol * cost_             ? FitStatus::small_gain
             : step <= settings_.xtol * std::min(terms_, variation()) ? FitStatus::small_step
                                                                      : FitStatus::running;
+  // A column that seems to depend on the others may not. Only a step along it can tell.
+  if (ending_ != FitStatus::running && !tries_all_columns_ && steps_.model().has_dropped()) {
+    tries_all_columns_ = true;
+    steps_.restart();
+    return linearize();
+  }
   const Marquardt::Outcome outcome = steps_.propose(eps_ * cost_);
   if (ending_ == FitStatus::running) return follow(outcome, cost_);
   // As in MINPACK, the step that is within the tolerance is still taken.
@@ -159,6 +177,7 @@ void CurveFit::follow(Marquardt::Outcome outcome, double cost) {
     std::swap(earlier_cost_, cost);
   }
   if (outcome == trying) return void(phase_ = Phase::trial);
+  previous_x_ = x_, previous_cost_ = cost_;
   x_ = probe_, cost_ = cost, residuals_.swap(trial_residuals_);
   differentiate();
 }
@@ -167,8 +186,9 @@ void CurveFit::after_stall() {
   const double uncertainty = kRoundingUnits * noise();
   if (steps_.cosine() <= kOrthogonal) {
     status_ = FitStatus::orthogonal;
-  } else if (steps_.reducible() <=
-             uncertainty * (std::sqrt(2 * cost_ / double(points_)) + noise())) {
+  } else if (tries_all_columns_ ||
+             steps_.reducible() <=
+                 uncertainty * (std::sqrt(2 * cost_ / double(points_)) + noise())) {
     status_ = FitStatus::small_gain;
   } else if (eps_ < kFloatEps && !settings_.has_jacobian) {
     eps_ = kFloatEps;  // The model may compute in single precision, whatever it returns.
@@ -179,7 +199,7 @@ void CurveFit::after_stall() {
 }
 
 void CurveFit::covariance(bool absolute, double* matrix) {
-  steps_.model().invert(matrix);
+  steps_.model().invert(accuracy(), matrix);
   const double variance = points_ > n_ ? 2 * cost_ / double(points_ - n_) : kInfinity;
   for (size_t i = 0; !absolute && i < n_ * n_; ++i) {
     matrix[i] = std::isfinite(matrix[i] + variance) ? variance * matrix[i] : kInfinity;

@@ -54,6 +54,8 @@ class CurveFit {
   double weigh(const double* values, double* residuals) const;
   double noise() const { return eps_ * std::max(magnitude_ + std::sqrt(2 * cost_), terms_); }
   double variation() const { return variation_ > 0 ? variation_ : terms_; }
+  double accuracy() const;
+  void retreat();
   void differentiate();
   void choose_step();
   void probe();
@@ -66,12 +68,13 @@ class CurveFit {
   size_t n_, m_;
   const double *data_, *weights_;
   Marquardt steps_;
-  Vector x_, typical_, probe_, earlier_x_;
+  Vector x_, typical_, probe_, earlier_x_, previous_x_;
   Vector residuals_, trial_residuals_, earlier_residuals_, jacobian_;
-  double cost_ = kNotANumber, earlier_cost_ = 0, eps_ = kDoubleEps, step_ = 0;
+  double cost_ = kNotANumber, earlier_cost_ = 0, previous_cost_ = 0, eps_ = kDoubleEps, step_ = 0;
   double magnitude_ = 0, variation_ = 0;  // The data's norm, with and without their mean.
   double terms_ = 0;  // How much the model changes when the parameters change by their sizes.
   size_t calls_ = 0, column_ = 0, points_ = 0;
+  bool tries_all_columns_ = false;
   Phase phase_ = Phase::start;
   FitStatus status_ = FitStatus::running, ending_ = FitStatus::running;
 };

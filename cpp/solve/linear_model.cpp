@@ -85,6 +85,7 @@ bool LinearModel::drop_a_dependent_column() {
         if (column != j) reduced_[kept++] = reduced_[row * side + column];
       }
     }
+    has_dropped_ |= lengths_[free_[j]] > 0;
     free_.erase(free_.begin() + j);
     return true;
   }
@@ -109,7 +110,7 @@ void LinearModel::solve_transposed(double* b) const {
 }
 
 void LinearModel::solve(double damping, const std::vector<char>& is_held, Vector& z) {
-  free_.clear();
+  free_.clear(), has_dropped_ = false;
   for (size_t j = 0; j < n_; ++j) {
     if (!is_held[j]) free_.push_back(j), z[j] = 0;
   }
@@ -184,7 +185,8 @@ double LinearModel::predicted_gain(const Vector& z) const {
          });
 }
 
-void LinearModel::invert(double* inverse) {
+void LinearModel::invert(double accuracy, double* inverse) {
+  at_.accuracy = accuracy;
   Vector column(n_);
   solve(0, std::vector<char>(n_), column);
   if (free_.size() < n_) return void(std::fill_n(inverse, n_ * n_, kInfinity));

@@ -39,8 +39,10 @@ class LinearModel {
   void solve_again(const double* residuals, Vector& z);
 
   double predicted_gain(const Vector& z) const;
-  // Writes (JᵀJ)⁻¹, or infinities if J has not full rank.
-  void invert(double* inverse);
+  // Writes (JᵀJ)⁻¹, or infinities if J has not full rank at this accuracy.
+  void invert(double accuracy, double* inverse);
+  // Whether the last solve has held a column that is not zero, as dependent.
+  bool has_dropped() const { return has_dropped_; }
 
  private:
   void reduce(double damping, const Vector& z);
@@ -52,6 +54,7 @@ class LinearModel {
   size_t n_;
   Linearization at_{};
   double norm_ = 0;
+  bool has_dropped_ = false;
   Vector lengths_, gradient_, units_, work_;
   Vector factor_;   // Of [J r], with side n + 1.
   Vector reduced_;  // The same over the free columns, with the damping.

@@ -31,7 +31,7 @@ class Marquardt {
   // No step is tried for a gain below `least_gain`.
   Outcome propose(double least_gain);
   Outcome judge(double cost, const double* residuals);
-  // For an accepted point that has turned out to be unusable. It needs the old linearization.
+  // For an accepted point that has turned out to be unusable.
   void shorten();
   // Forgets the trust region.
   void restart() { radius_ = 0; }

@@ -137,9 +137,11 @@ MODELS = [
 @pytest.mark.parametrize("classes", [2, 3])
 @pytest.mark.parametrize("model", MODELS, ids=repr)
 def test_the_plain_estimator_predicts_the_same_and_exports_to_onnx(model, classes):
-    y = np.array(list("xyz"))[LABELS % classes] if is_classifier(model) else AMOUNTS
-    y = np.column_stack([y] * classes) if "MultiTask" in repr(model) else y
     features, model = (X - X.mean(axis=0)) / X.std(axis=0), clone(model)
+    # Labels that a hinge can learn. Otherwise all its scores tie, and float32 decides.
+    labels = np.array(list("xyz"))[features[:, :classes].argmax(axis=1)]
+    y = labels if is_classifier(model) else AMOUNTS
+    y = np.column_stack([y] * classes) if "MultiTask" in repr(model) else y
     plain = model.fit(features, y).to_sklearn()
     assert type(plain).__module__.startswith("sklearn.")
     assert b"downslope" not in pickle.dumps(plain)

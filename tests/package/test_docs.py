@@ -40,6 +40,7 @@ def test_links(page):
         ("digits", r"(?s)ISA: .*threads: (.*9[6-9]\.\d% +\d+ µs){6}"),
         ("jax_model", r"held-out accuracy 9[6-9]\.\d%"),
         ("lasso_path", r"alpha 0\.0\d+ keeps [7-9] of 10 features"),
+        ("pixels", r"9,215 of 9,216 pixels were fitted.\n9[4-6]% are within"),
         ("portfolio", r"8\.00% .* 50\.0% +50\.0%"),
         ("svm", r"support vector 23: "),
         ("valley", r"minimum, condition number 2508"),
@@ -84,7 +85,7 @@ PUBLIC_MODULES = ["", "schedules", "sets", "stop", "losses", "init", "diagnostic
 
 
 @pytest.mark.parametrize(
-    "module", [*PUBLIC_MODULES, "linear", "torch", "torch.huggingface", "distributed"]
+    "module", [*PUBLIC_MODULES, "linear", "optimize", "torch", "torch.huggingface", "distributed"]
 )
 def test_the_examples_in_docstrings(module):
     code = f"""

@@ -187,6 +187,40 @@ def test_minimize(seed):
 
 
 @seeds
+@pytest.mark.filterwarnings("ignore")
+def test_fits(seed, isa):
+    rng, ran = np.random.default_rng(seed), 0
+    for _ in range(200):
+        points, size = pick(rng, [1, 2, 9, 130]), pick(rng, [1, 2, 5])
+        scale, fault = pick(rng, [1, 1, 1e-200, 1e200, 0]), rng.random()
+        lower = pick(rng, [-np.inf, -np.inf, -5, 0])
+        bounds = lower, pick(rng, [np.inf, np.inf, 5, 0])
+
+        def model(t, *p, scale=scale, fault=fault, bounds=bounds):
+            assert all(np.all((bounds[0] <= one) & (one <= bounds[1])) for one in p), p
+            values = scale * sum(np.exp(k * one * t) + one for k, one in enumerate(p))
+            return hostile(rng, np.shape(values), values) if rng.random() < fault - 0.8 else values
+
+        t, start = np.linspace(0, 1, points), hostile(rng, (size,), np.zeros(size))
+        y, loss = hostile(rng, (points,)), pick(rng, ["linear", "linear", "huber", "arctan"])
+        with refusing_clearly(), contextlib.suppress(RuntimeError):
+            if (kind := rng.integers(3)) == 0:
+                x = ds.optimize.curve_fit(model, t, y, start, bounds=bounds, maxfev=60)[0]
+            elif kind == 1:
+                rows, sigma = hostile(rng, (40, points)), pick(rng, [None, hostile(rng, (points,))])
+                fits = ds.curve_fit_many(
+                    model, t, rows, start, sigma, bounds=bounds, max_evaluations=60
+                )
+                x = fits.x[fits.success]
+            else:
+                keywords = {"bounds": bounds, "loss": loss, "max_evaluations": 100}
+                x = ds.least_squares(lambda p, f=model, t=t: f(t, *p.flat), start, **keywords).x
+            ran += 1
+            assert np.isfinite(x).all()
+    assert ran > 40
+
+
+@seeds
 def test_minimize_solves_every_problem_whose_only_oddity_is_its_start(seed):
     """The least of ‖x - 1‖² under one linear constraint has a closed form."""
     rng = np.random.default_rng(seed)
@@ -230,6 +264,8 @@ def test_linear_models(seed, isa):
                 project=some_set(rng, shape[1:]) if rng.random() < 0.2 else None,
                 fit_intercept=rng.random() < 0.7,
                 average=rng.random() < 0.2,
+                groups=pick(rng, [None] * 6 + [rng.integers(3, size=shape[1]), pick(rng, JUNK)]),
+                mcp=pick(rng, [None] * 6 + [3, 1e-3]),
                 penalty_factor=pick(rng, [None, None, rng.integers(3, size=shape[1])]),
                 max_iter=5,
                 random_state=0,

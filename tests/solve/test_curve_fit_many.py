@@ -85,6 +85,18 @@ def test_a_model_that_computes_in_float32(dtype):
     assert_allclose(fits.x, ds.curve_fit_many(peak, T, ROWS, START).x, atol=2e-3)
 
 
+def test_columns_that_are_nearly_dependent():
+    first = 2000
+    t = first + np.arange(11.0)
+    y = 3 * (t - first) + np.random.default_rng(0).standard_normal((20, 11))
+    fits = ds.curve_fit_many(lambda t, a, b: (a + b * t).astype(np.float32), t, y, [1, 0])
+    assert fits.success.all()
+    assert_allclose(fits.x[:, 1], np.polyfit(t - first, y.T, 1)[0], atol=0.02)
+    redundant = ds.curve_fit_many(lambda t, a, b: (a + b) * t, t - first, y, [1, 2])
+    assert redundant.success.all()
+    assert np.isinf(redundant.covariance).all()
+
+
 @pytest.mark.parametrize("name", nist.MODELS)
 def test_nists_certified_values(name):
     """From the nearer start. From the other, `curve_fit` may need the driver's help."""

@@ -177,6 +177,8 @@ def test_bounded_linear_problems_of_any_rank(shape, seed):
         {},
         {"p0": (2, 1, 0), "jac": slopes},
         {"sigma": SIGMA},
+        {"sigma": np.where(SIGMA < 1.5, SIGMA, np.inf)},
+        {"bounds": ([-np.inf] * 3, [np.inf] * 3), "gtol": 1e-9},
         {"sigma": SIGMA, "absolute_sigma": True, "jac": slopes},
         {"sigma": 0.5 ** np.abs(np.subtract.outer(T, T) * 5)},
         {"bounds": (0, [2.2, 5, 5])},
@@ -258,3 +260,38 @@ def test_workers_get_the_points_of_the_differences():
         ds.minimize(lambda x: x @ x, [1.0], workers=2)
     with pytest.raises(ValueError, match="workers"):
         ds.minimize(rosen, [1.0, 2], workers=0)
+
+
+@pytest.mark.parametrize("library", [optimize, ds])
+def test_least_squares_with_variables_far_from_one(library):
+    def apart(x):
+        return [x[0] / 1e10 - 1, np.exp(x[1]) - 2]
+
+    assert_allclose(library.least_squares(apart, [1e10, 5], xtol=1e-8).x, [1e10, np.log(2)])
+    assert_allclose(library.least_squares(lambda q: q / 1.6e-19 - 1, [0.0]).x, 1.6e-19)
+
+
+def test_a_loss_of_your_own_may_be_negative():
+    def welsch(z):
+        return np.exp(-z) * np.array([[-1], [1], [-1]])
+
+    arguments = lambda m: m - np.array([0.1, 0.5, 0.2]), 0.0
+    ours = ds.least_squares(*arguments, loss=welsch)
+    assert ours.success
+    assert_allclose(
+        ours.x, scipy.optimize.least_squares(*arguments, loss=welsch, **TIGHT).x, rtol=1e-6
+    )
+
+
+def test_each_tolerance_and_option_holds_beside_the_others():
+    loose = ds.least_squares(misfit, [1, 1, 1], ftol=1e-2, gtol=1e-30)
+    assert "within ftol" in loose.message
+    assert ds.minimize(lambda x: x @ x, [1.0], jac=lambda x: 2 * x, workers=2).success
+
+
+def test_a_model_that_is_singular_on_its_bound():
+    assert_allclose(optimize.least_squares(lambda x: np.log(x) - 1, 0, bounds=(0, np.inf)).x, np.e)
+    t = T[1:]
+    keywords = {"bounds": (0, np.inf), "jac": lambda t, a: (0.7 * t * (a * t) ** -0.3)[:, None]}
+    best = optimize.curve_fit(lambda t, a: (a * t) ** 0.7, t, (0.01 * t) ** 0.7, [1], **keywords)[0]
+    assert_allclose(best, 0.01)

@@ -50,7 +50,14 @@ class _Misfit:
         return packed(matrix.reshape(expected), np.float64)
 
     def residuals(self, p: Array) -> Array:
-        return self._whitened(np.ravel(self.model(p) - self.ydata))
+        if (values := self.model(p)) is None:
+            raise TypeError("the model returned None; is a return statement missing?")
+        values = np.asarray(values) if np.iscomplexobj(p) else real_array("the model", values)
+        try:
+            return self._whitened(np.ravel(values - self.ydata))
+        except ValueError:
+            shapes = f"shape {values.shape}, which does not fit {self.ydata.shape}"
+            raise ValueError(f"the result of the model has {shapes}") from None
 
     def jacobian(self, p: Array) -> Array:
         return self._whitened(self.slopes(p))
@@ -117,6 +124,9 @@ def curve_fit(
 
     found = None
     is_plain = misfit.factor is None and (jac is None or callable(jac)) and misfit.ydata.size > 1
+    # The kernel's `gtol` is MINPACK's, and it does not count a point of no weight.
+    is_plain &= is_minpack or "gtol" not in kwargs
+    is_plain &= misfit.weights is None or bool(misfit.weights.all())
     if is_plain and kwargs.keys() <= _PLAIN_OPTIONS:
         start, found = _fit_at_once(misfit, start, box, absolute_sigma, is_minpack, kwargs)
     if found is None:
@@ -201,7 +211,9 @@ def _fit_at_once(
             tolerances[at] = number(name, options.get(name, tolerances[at]) or 0)
         if limit := options.get("maxfev") or options.get("max_nfev"):
             most = integer("maxfev", min(limit, 2**32), at_least=1)
-            most *= 1 if is_minpack else size + 1  # The others' limit leaves out the differences.
+            most *= (
+                1 if is_minpack or misfit.jac else size + 1
+            )  # The others' limit leaves out the differences.
     lower, upper = (
         (None, None) if box is None else (np.full(size, box.lower), np.full(size, box.upper))
     )

@@ -17,6 +17,7 @@ _EPS = 2.0**-52
 # SciPy's default limit is 100 evaluations for each variable. Ours are worth less at first, since
 # they keep parameters from running off.
 _EVALUATIONS_PER_VARIABLE = 100 * solve.LIMIT_FACTOR
+_INSIDE = 1e-10  # SciPy starts this far from a bound, where a model may not be defined.
 _FIELDS = ("x", "cost", "fun", "jac", "grad", "optimality", "active_mask", "njev")
 
 
@@ -83,6 +84,9 @@ def least_squares(
     request.max_iter = most = integer("max_nfev", min(most, 2**53), at_least=1)
     tolerances = solve.Tolerances(ftol, xtol, *((0, gtol) if is_minpack else (gtol, 0)))
     result, problem, met = solve.solve_least_squares(request, loss, f_scale, tolerances, most)
+    if result.status is Status.NON_FINITE and np.any(result.active_mask):
+        request.x0 = x - result.active_mask * _INSIDE * np.maximum(np.abs(x), 1)
+        result, problem, met = solve.solve_least_squares(request, loss, f_scale, tolerances, most)
 
     if result.status is Status.INTERRUPTED:
         raise KeyboardInterrupt
@@ -126,7 +130,7 @@ def checked_box(bounds: Any, x: Array) -> Any:
     box = solve.box_from_sides(bounds, x.shape)
     if np.any(x < box.lower) or np.any(x > box.upper):
         raise ValueError("Initial guess is outside of provided bounds")
-    return box
+    return box if np.isfinite(box.lower).any() or np.isfinite(box.upper).any() else None
 
 
 def is_unbounded(bounds: Any) -> bool:

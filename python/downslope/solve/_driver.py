@@ -152,7 +152,7 @@ def run_to_end(
         return _until_cut_short(solve, latest, run)
     with (
         progress_bar(request.progress, total, "it") as advance,
-        run.objective.on_workers(1 if request.workers is None else request.workers),
+        run.objective.on_workers(request.workers),
     ):
         run.advance_bar = advance if request.progress else None
         return _until_cut_short(solve, latest, run)

@@ -31,6 +31,7 @@ from downslope.solve import progress_bar
 # scikit-learn's `tol` often bounds a gradient, and then leaves the objective nearer its optimum
 # than `tol` says. So a fit aims at this share of it, down to the second number.
 _SHARE_OF_TOL, _TIGHT_AIM = 1e-2, 1e-8
+_SHARE_IF_STOCHASTIC = 0.1
 # Where a pass costs at most this many times the Python around it, more digits take no time to speak
 # of, and it aims at the second number.
 _CHEAP_PASS, _CHEAP_AIM = 3, 1e-12
@@ -72,8 +73,9 @@ def effort_for(
     *,
     is_stochastic: bool = False,
 ) -> Effort:
-    """A namesake that `is_stochastic` ends further from its optimum than `tol` says."""
-    aim = tol if is_stochastic else max(_SHARE_OF_TOL * tol, min(tol, _TIGHT_AIM))
+    """A namesake that `is_stochastic` ends further from its optimum than the others."""
+    share = _SHARE_IF_STOCHASTIC if is_stochastic else _SHARE_OF_TOL
+    aim = max(share * tol, min(tol, _TIGHT_AIM))
     if costs.one_pass(problem) <= _CHEAP_PASS * costs.CALL:
         aim = min(aim, _CHEAP_AIM)
     # Without a seed the result still repeats, as that of scikit-learn's default solvers does.

@@ -47,7 +47,8 @@ class _OnNorms(Penalty):
         slopes, norms = gradient + self.ridge * w, self._of_features(self._norms(w))
         pulls = np.maximum(self._of_features(self._norms(slopes)), TINY)
         at_zero = slopes * np.maximum(1 - self.kinks / pulls, 0)
-        return np.abs(np.where(norms > 0, slopes + self.kinks * w / (norms + TINY), at_zero))
+        least = np.where(norms > 0, slopes + self.kinks * w / (norms + TINY), at_zero)
+        return np.asarray(np.abs(least))
 
     def _conjugate(self, gradient: Array, scale: float) -> float:
         weights, factors = self._weights()

@@ -95,6 +95,14 @@ def _automatic(problem: Problem, tol: float, fits: int) -> list[Stage]:
         firsts = _coordinates(problem, fits, newton)
     elif direct < newton:
         firsts, newton = [Stage("direct", Direct)], direct
+    elif (
+        problem.data.is_sparse
+        and not problem.loss.is_smooth
+        and newton < estimates.interior(problem)
+    ):
+        firsts = [
+            _on_working_sets(problem, math.inf)
+        ]  # It bears kinks better than a diagonal does.
     if not problem.penalty.threshold and estimates.dual(problem, tol, newton) < newton:
         firsts = [*_duals(problem, newton), *firsts]
     return [*firsts, *_newton(problem, tol)]

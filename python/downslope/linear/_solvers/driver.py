@@ -12,17 +12,19 @@ from downslope.linear._problem.problem import Problem
 from downslope.linear._solvers.base import ROUNDING, Check, Solver, Start
 from downslope.linear._solvers.choice import Stage
 
-_OVERTIME = 2  # The last digits may multiply a fit's time by this much.
+# The last digits may cost this many times the others, once those have taken so many iterations. On
+# such problems LIBLINEAR's dual steps run into their own limit, further from the optimum.
+_OVERTIME, _SLOW_FIT = 4, 60
 
 
 class Run(Solver):
     """Goes on to the next stage whenever one gives up.
 
-    An error that is `enough` may end it short of `tol`, if the last digits would take far longer
-    than all the others.
+    An error that is `enough` ends it short of `tol`, if both this stage and the next would take far
+    longer for the last digits than all the others have taken.
     """
 
-    enough, _was_enough_at = 0.0, 0
+    enough, _is_in_overtime = 0.0, False
 
     def __init__(
         self, problem: Problem, start: Start, tol: float, seed: int, stages: list[Stage]
@@ -54,11 +56,11 @@ class Run(Solver):
         self.done = self._current.done
 
     def _has_done_enough(self) -> bool:
-        if not self.error <= self.enough:
+        if self.iterations < _SLOW_FIT or not self.error <= self.enough:
             return False
-        self._was_enough_at = self._was_enough_at or self.iterations
-        has_tried = self._current.done or self.iterations >= _OVERTIME * self._was_enough_at
-        return has_tried and self._current.patience > _OVERTIME * self.iterations
+        if self._current.patience > _OVERTIME * self.iterations and not self._is_in_overtime:
+            self._current.patience, self._is_in_overtime = _OVERTIME * self.iterations, True
+        return self._is_in_overtime and self._current.done
 
     def has_met(self, tol: float) -> bool:
         return self.error <= max(tol, ROUNDING)

@@ -32,7 +32,9 @@ _DECREMENT_MARGIN = 100
 # The gap costs a pass, so it waits for a step that gains less than this many times the tolerance.
 _NEARLY_THERE = 1e4
 _GAP_MARGIN = 1.5  # Or for an estimate of it within this factor, where there is one.
-_WOLFE_CURVATURE = 0.5  # Stricter than usual, since a trial costs less than a Newton iteration.
+# Stricter than usual, since a trial costs less than a Newton iteration. On separable data a full
+# step leaves 1/e of the slope, and a longer one is wanted.
+_WOLFE_CURVATURE = 0.3
 _SHORT_PROXIMAL_STEP = 0.5  # The same as _SHORT_STEP, for a step whose length is exact.
 _PATIENCE = 5  # Iterations without progress.
 

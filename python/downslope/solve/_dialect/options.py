@@ -92,7 +92,12 @@ def translate_options(name: str, request: Request, options: dict[str, Any]) -> N
             tolerances[key] = number("tol", request.tol, at_least=0)
     least_value = None if name in ("slsqp", "tnc") else 1
     gtol, ftol, xtol = tolerances.values()
-    if request.is_strict and gtol is not None and number("gtol", gtol) >= 0:
+    if (
+        request.is_strict
+        and not request.constraints
+        and gtol is not None
+        and number("gtol", gtol) >= 0
+    ):
         request.tolerances, gtol = ScipyTolerances(gtol, norm=take("norm") or math.inf), None
     request.extra_rules = tolerance_rules(gtol, ftol, xtol, least_value)
     for key in _WITHOUT_EFFECT:

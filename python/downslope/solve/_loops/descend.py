@@ -70,6 +70,8 @@ class _Descend:
             point = test.with_fit_gradient(point, self._tolerance)
             if diagnosis.is_lost_in_noise(point, test) and not diagnosis.has_kink(point):
                 return point, verdicts.AT_PRECISION
+        if method.is_within_tolerances(point):
+            return point, verdicts.STATIONARY
         if point.gradient_norm == 0 or (self._tolerance and self._has_converged(point)):
             return point, verdicts.STATIONARY
         if judge.meets_scipys_test(point):

@@ -34,6 +34,10 @@ class Method:
         """Step on from this point in C++."""
         raise NotImplementedError
 
+    def is_within_tolerances(self, point: Point) -> bool:
+        """Those that the caller has given to this method. They hold beside any other test."""
+        return False
+
     def has_converged(self, point: Point) -> bool | None:
         """The method's own test of convergence, or None to use that on the gradient."""
         return None

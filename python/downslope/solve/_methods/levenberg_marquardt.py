@@ -42,7 +42,7 @@ class LevenbergMarquardt(Method):
         self._steps = _core.Marquardt(domain.size, domain.lower, domain.upper, problem.scales)
         self._linearized: Point | None = None
         self._is_finite, self._gain, self._length = False, math.inf, math.inf
-        self._gradient_unit = 0.0
+        self._gradient_unit = self._first_cost = 0.0
 
     def _linearize(self, point: ResidualPoint) -> bool:
         if self._linearized is not point:
@@ -56,29 +56,32 @@ class LevenbergMarquardt(Method):
                 self._outlook = self._steps.outlook()
         return self._is_finite
 
+    def is_within_tolerances(self, point: Any) -> bool:
+        if self._tolerances is None or not self._linearize(point):
+            return False
+        (ftol, xtol, gtol, most_cosine), (reducible, step, cosine) = self._tolerances, self._outlook
+        steepest = _core.peak(point.projected_gradient)
+        self._gradient_unit = self._gradient_unit or min(steepest, 1)
+        is_short = max(self._length, _core.distance(step)) < xtol * _core.distance(point.x)
+        self.met = (
+            ("gtol",) * (steepest < gtol * self._gradient_unit or cosine < most_cosine)
+            + ("ftol",) * (max(self._gain, reducible) < ftol * abs(point.value))
+            # One large variable must not speak for the others.
+            + ("xtol",) * (is_short and _core.peak(step / point.sizes) < xtol)
+        )
+        return bool(self.met)
+
     def has_converged(self, point: Any) -> bool:
         if not self._linearize(point):
             return False
-        reducible, step, cosine = self._outlook
-        if self._tolerances is not None:
-            ftol, xtol, gtol, most_cosine = self._tolerances
-            steepest = _core.peak(point.projected_gradient)
-            self._gradient_unit = self._gradient_unit or min(steepest, 1)
-            longest = max(self._length, _core.distance(step))
-            self.met = (
-                ("gtol",) * (steepest < gtol * self._gradient_unit or cosine < most_cosine)
-                + ("ftol",) * (max(self._gain, reducible) < ftol * point.value)
-                + ("xtol",) * (longest < xtol * (xtol + _core.distance(point.x)))
-            )
-            if self.met:
-                return True
-        least_gain = min(_SHARE_OF_NOISE * point.noise, _MOST_UNSEEN * point.value)
-        length = _core.peak(step / point.sizes)
-        # A short step is still taken if it would remove much of the cost.
-        is_idle = length <= (
-            _SHORTEST_STEP if reducible < _INSIGNIFICANT * point.value else _ROUNDED_STEP
-        )
-        if reducible > least_gain and not is_idle:
+        (reducible, step, _), cost = self._outlook, abs(point.value)
+        self._first_cost = self._first_cost or cost
+        # A short step is still taken if it would remove much of the cost, unless that has vanished.
+        shortest = _SHORTEST_STEP
+        if reducible > _MOST_UNSEEN * cost:
+            shortest = _ROUNDED_STEP * (cost < _ROUNDED_STEP * self._first_cost)
+        is_unseen = reducible <= min(_SHARE_OF_NOISE * point.noise, _MOST_UNSEEN * cost)
+        if not (is_unseen or _core.peak(step / point.sizes) <= shortest):
             return False
         if self._tolerances is not None:
             return True
@@ -88,13 +91,13 @@ class LevenbergMarquardt(Method):
 
     def has_nearly_converged(self, point: Any) -> bool:
         share = 0 if self._tolerances is None else _INSIGNIFICANT
-        bound = max(point.noise, share * point.value)
+        bound = max(point.noise, share * abs(point.value))
         return self._linearize(point) and self._outlook[0] <= bound
 
     def step(self, point: Any) -> Point | None:
         problem = point.problem
         while self._linearize(point):
-            new: Point | None = self._steps.step(problem.at, problem.eps * point.value)
+            new: Point | None = self._steps.step(problem.at, problem.eps * abs(point.value))
             if new is None:
                 break
             if self._is_blocked(point, new):

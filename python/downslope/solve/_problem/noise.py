@@ -64,9 +64,10 @@ def noise_level(
         grid = np.spacing(np.abs(x) + np.abs(whole))
         move = np.trunc(move / grid) * grid
         table = np.array([value, *(np.ravel(function(x + k * move)) for k in range(1, _POINTS))])
-        if not np.isfinite(table).all():
+        lower_order, higher = _deviations(table, _ORDER), _deviations(table, _ORDER + 2)
+        if not np.isfinite(lower_order).all():
             break
-        level, higher = _deviations(table, _ORDER), _deviations(table, _ORDER + 2)
+        level = lower_order
         if _SMOOTH_FALL * higher.max() < level.max():
             return 0 * level
         if 2 * np.diff(table, axis=0).any(axis=1).sum() >= _POINTS:

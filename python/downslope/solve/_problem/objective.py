@@ -83,6 +83,7 @@ class Objective(Problem):
     @contextlib.contextmanager
     def on_workers(self, workers: Any) -> Iterator[None]:
         """Within the block, the points of a difference are evaluated in parallel."""
+        workers = 1 if workers is None or self.gradient_is_given else workers
         task = with_arguments(self._fun, self._args)
 
         def sample(points: list[Array]) -> list[Any]:

@@ -23,8 +23,8 @@ from downslope.solve._problem.robust import RobustLoss, Weights
 # An integrator's error is smooth between the changes in its steps, so it shows as noise only over
 # this share of x. Noise beyond the second share of the cost may be of that kind.
 _WIDE_SPACING, _COARSE = 2e-3, 1e-4
-# A calibration holds until the cost has fallen to one of these shares.
-_FALL_IN_NOISE, _FALL_IF_SMOOTH = 0.99, 0.01
+# A calibration holds until the cost has fallen by one of these shares.
+_FALL_IN_NOISE, _FALL_IF_SMOOTH = 0.01, 0.99
 
 
 class ResidualPoint(Point):
@@ -51,7 +51,7 @@ class ResidualPoint(Point):
     @property
     def noise(self) -> float:
         rounding, deviations = (
-            ROUNDING_UNITS * self.problem.eps * self.value,
+            ROUNDING_UNITS * self.problem.eps * abs(self.value),
             self.problem.deviations,
         )
         if deviations is None:
@@ -142,13 +142,18 @@ class Residuals(Objective):
         differences = self.differences
         if self._has_long_steps:
             differences.ignore_noise(self.eps)
-            self._has_long_steps, self._recalibrates_at = False, _FALL_IN_NOISE * point.value
+            self._has_long_steps, self._recalibrates_at = (
+                False,
+                point.value - _FALL_IN_NOISE * abs(point.value),
+            )
             return self.renew(point)
         differences.noise_spacings = _WIDE_SPACING, NOISE_SPACING
         differences.measure_noise(point.x, point.residuals, self.eps)
-        self._has_long_steps = point.noise > _COARSE * point.value and not self.gradient_is_exact
+        self._has_long_steps = (
+            point.noise > _COARSE * abs(point.value) and not self.gradient_is_exact
+        )
         share = _FALL_IN_NOISE if self._has_long_steps else _FALL_IF_SMOOTH
-        self._recalibrates_at = share * point.value
+        self._recalibrates_at = point.value - share * abs(point.value)
         return self.renew(point)
 
     def renew(self, point: Any) -> Point:
