@@ -115,9 +115,10 @@ def curve_fit():
 
 
 def many_fits():
+    """A peak's width may come out with either sign."""
     t, rows, start = peaks(FITS)
-    ours = Contender(lambda: ds.curve_fit_many(peak, t, rows, start).x)
-    loop = Contender(lambda: np.array([optimize.curve_fit(peak, t, y, start)[0] for y in rows]))
+    ours = Contender(lambda: np.abs(ds.curve_fit_many(peak, t, rows, start).x))
+    loop = Contender(lambda: np.abs([optimize.curve_fit(peak, t, y, start)[0] for y in rows]))
     return {OURS: lambda: ours, "a loop over SciPy's": lambda: loop}
 
 

@@ -72,7 +72,7 @@ CONTENDERS = {
     "SciPy, `tol=1e-12`": partial(optimize.minimize, tol=1e-12, options={"maxiter": 1000}),
     "downslope.optimize": partial(ds.optimize.minimize, options={"maxfun": 5000}),
 }
-MOST_RESCALED_VARIABLES, MOST_RESCALED_TERMS = 10, 40
+MOST_RESCALED_VARIABLES, MOST_RESCALED_TERMS = 10, 20
 REFERENCE = "downslope, with gradients and not rescaled"
 RESCALED_CONTENDERS = {
     OURS: partial(ds.minimize, max_evaluations=10_000),

@@ -45,6 +45,7 @@ class GradientTest {
   double allowed(double value, double tolerance, double eps) const {
     return std::max(tolerance, kLeastUnits * eps) * reference(value);
   }
+  bool has_drifted(double extent) const { return extent > kDriftGrowth * extent_; }
   bool has_run_away(double value, double extent) const {
     return value < kRunawayValue || extent > kRunawayGrowth * extent_;
   }
@@ -54,6 +55,8 @@ class GradientTest {
   // The iterates have run away beyond this multiple of their first size, where the start is lost in
   // their rounding, or below this value, which is about to overflow.
   static constexpr double kRunawayGrowth = 1e20, kRunawayValue = -1e200;
+  // Beyond it, the objective may be computed from differences of huge terms.
+  static constexpr double kDriftGrowth = 1e6;
 
   Vector x_, gradient_, scales_;
   double extent_;

@@ -149,7 +149,8 @@ def test_the_plain_estimator_predicts_the_same_and_exports_to_onnx(model, classe
     same = assert_array_equal if is_classifier(model) else partial(assert_allclose, atol=1e-4)
     same(plain.predict(features), model.predict(features))
     if hasattr(model, "predict_proba"):
-        assert_allclose(plain.predict_proba(features), model.predict_proba(features))
+        # scikit-learn takes one class's probability as 1 less the other's.
+        assert_allclose(plain.predict_proba(features), model.predict_proba(features), atol=1e-15)
     with warnings.catch_warnings(action="ignore"):
         convert, runtime = pytest.importorskip("skl2onnx"), pytest.importorskip("onnxruntime")
         graph = convert.to_onnx(plain, features[:1].astype("f4")).SerializeToString()

@@ -39,6 +39,7 @@ void bind_judges(py::module_& module) {
            })
       .def("reference", &GradientTest::reference)
       .def("allowed", &GradientTest::allowed)
+      .def("has_drifted", &GradientTest::has_drifted)
       .def("has_run_away", &GradientTest::has_run_away);
   py::class_<ScipyTest>(module, "ScipyTest")
       .def(py::init([](double gtol, double ftol, bool is_absolute, double wanted) {

@@ -84,8 +84,8 @@ def least_squares(
     request.max_iter = most = integer("max_nfev", min(most, 2**53), at_least=1)
     tolerances = solve.Tolerances(ftol, xtol, *((0, gtol) if is_minpack else (gtol, 0)))
     result, problem, met = solve.solve_least_squares(request, loss, f_scale, tolerances, most)
-    if result.status is Status.NON_FINITE and np.any(result.active_mask):
-        request.x0 = x - result.active_mask * _INSIDE * np.maximum(np.abs(x), 1)
+    if result.status is Status.NON_FINITE and (sides := np.asarray(result.active_mask)).any():
+        request.x0 = x - sides * _INSIDE * np.maximum(np.abs(x), 1)
         result, problem, met = solve.solve_least_squares(request, loss, f_scale, tolerances, most)
 
     if result.status is Status.INTERRUPTED:

@@ -89,10 +89,11 @@ def minimize(
         fields["multipliers"] = np.asarray(result.multipliers, float)
     else:
         del fields["multipliers"]
-    if bounds is not None and not (jac is True or callable(jac)):
-        box = request.project  # No difference can move a variable that its bounds fix.
-        if isinstance(box, Box):
-            fields["jac"] = np.where(np.equal(box.lower, box.upper), np.nan, result.jac)
+    if isinstance(box := request.project, Box) and not (
+        (jac is True or callable(jac)) and all(callable(one.jac) for one in request.constraints)
+    ):
+        # As in SciPy, since no difference can move a variable that its bounds fix.
+        fields["jac"] = np.where(np.equal(box.lower, box.upper), np.nan, result.jac)
     if (
         options
         and options.get("disp")

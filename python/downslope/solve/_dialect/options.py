@@ -38,7 +38,6 @@ _DEFAULTS = {
     "bfgs": (1e-5, 0.0),
     "cg": (1e-5, 0.0),
     "l-bfgs-b": (1e-5, 1e7 * 2.0**-52),
-    "tnc": (1e-6, 0.0),
     "slsqp": (1e-5, 1e-6),
 }
 # Our iterations are not SciPy's, so a default limit is this many times the one there.

@@ -46,5 +46,8 @@ class GradientTest:
             return point.problem.renew(point)
         return point
 
+    def has_drifted(self, point: Point) -> bool:
+        return self.kernel.has_drifted(point.extent)
+
     def has_run_away(self, point: Point) -> bool:
         return self.kernel.has_run_away(point.value, point.extent)

@@ -32,6 +32,7 @@ _KINK_STEPS, _KINK_RATIOS = [4e-3 / 8**k for k in range(6)], (1 / 24, 1 / 3)
 # Noise beyond this share of the reference is not rounding, and no minimum is claimed through it.
 _MOST_NOISE = 1e-6
 _VISIBLE_NOISE = 1e-9  # The same, beyond which it spoils a Hessian from the values alone.
+_DRIFT_NOISE = 1e3  # Too much noise, in units of rounding, once x has drifted far from the start.
 _DIFFERENCE_STEPS = 4  # A gradient by differences cannot see a minimum within this many steps.
 _ERROR_DEVIATIONS = 3  # A gradient by differences is zero if it is within this many of its errors.
 # Up to this many variables, a stall is examined with the whole Hessian, at 2n gradients.
@@ -149,6 +150,9 @@ def roughness(point: Point, test: GradientTest, method: Method | None = None) ->
 
 def is_too_noisy(point: Point, test: GradientTest) -> bool:
     rounding = ROUNDING_UNITS * point.problem.eps * abs(point.own.value)
+    # Down a valley that has no end, it is the growth of x that makes the noise.
+    if test.has_drifted(point) and point.own.noise > _DRIFT_NOISE * rounding:
+        return True
     size = max(test.reference(point), abs(point.value))
     return point.own.noise > max(rounding, _MOST_NOISE * size)
 
