@@ -5,7 +5,6 @@ import functools
 import importlib
 import importlib.util
 import sys
-import time
 import zlib
 from pathlib import Path
 
@@ -72,7 +71,7 @@ def _evaluate(source):
 
 
 class Problem:
-    """It counts the calls and their time, and remembers each point that it has evaluated."""
+    """It counts the calls, and remembers each point that it has evaluated."""
 
     def __init__(self, name):
         for folder in (_folder() / "src", _folder() / "src" / "python_problems"):
@@ -89,17 +88,16 @@ class Problem:
             (_limits(native.clower), _limits(native.cupper)) if getattr(native, "m", 0) else None
         )
         self._known = {}
-        self.values = self.gradients = self.seconds = 0
+        self.values = self.gradients = 0
 
     def _at(self, x):
         """f, its gradient, c and its Jacobian."""
-        began, key = time.perf_counter(), x.tobytes()
+        key = x.tobytes()
         if key not in self._known:
             value, gradient = self._native.fgx(x.copy())
             values, jacobian = self._native.cJx(x.copy()) if self.limits else (None, None)
             rest = (values.ravel(), jacobian.toarray()) if self.limits else ()
             self._known[key] = np.ravel(value).item(), gradient.ravel(), *rest
-        self.seconds += time.perf_counter() - began
         return self._known[key]
 
     def _fun(self, x):
@@ -112,7 +110,7 @@ class Problem:
 
     def solve(self, minimize, **keywords):
         """The same call for either library."""
-        self.values = self.gradients = self.seconds = 0
+        self.values = self.gradients = 0
         if np.isfinite([self.lower, self.upper]).any():
             keywords["bounds"] = optimize.Bounds(self.lower, self.upper)
         if self.limits:
