@@ -25,7 +25,6 @@ _STATUSES = {
     **dict.fromkeys(("dogleg", "trust-ncg", "trust-krylov", "trust-exact"), (0, 1, 3, 2, 2)),
 }
 _PLACES = {Status.CONVERGED: 0, Status.MAX_ITER: 1, Status.NON_FINITE: 2, Status.INFEASIBLE: 3}
-_WITHOUT_HESSIAN = ("bfgs", "cg", "l-bfgs-b", "tnc", "slsqp")
 _NOT_SCIPYS = ("history", "dual_value", "kkt")  # Fields of our own result.
 
 
@@ -68,7 +67,7 @@ def minimize(
         return optimize.minimize(fun, x0, args, method, *rest)
     if (x0 := np.atleast_1d(x0)).ndim != 1:
         raise ValueError(f"'x0' must only have one dimension, but has shape {x0.shape}")
-    if name in _WITHOUT_HESSIAN and (hess is not None or hessp is not None):
+    if name in solve.WITHOUT_HESSIAN and (hess is not None or hessp is not None):
         given = (
             "Hessian information (hess)" if hess is not None else "Hessian-vector products (hessp)"
         )

@@ -13,7 +13,7 @@ from downslope.solve._curve_fits import (
     curve_fit_many,
     model_values,
 )
-from downslope.solve._dialect import LIMIT_FACTOR, box_from_sides, run_request
+from downslope.solve._dialect import LIMIT_FACTOR, WITHOUT_HESSIAN, box_from_sides, run_request
 from downslope.solve._least_squares import LeastSquaresResult, least_squares, solve_least_squares
 from downslope.solve._loops.verdicts import is_rough
 from downslope.solve._methods.conjugate_gradients import conjugate_gradients
@@ -50,6 +50,7 @@ __all__ = [
     "KKT",
     "LIMIT_FACTOR",
     "OUT_OF_CALLS",
+    "WITHOUT_HESSIAN",
     "Armijo",
     "BatchFunction",
     "CurveFits",
