@@ -26,20 +26,30 @@ def _folder():
     return Path(package.origin).parent / "problem_libs" / "s2mpj"
 
 
+def rows():
+    with (_folder() / "probinfo_python.csv").open() as file:
+        return list(csv.DictReader(file))
+
+
+def native_problem(name, *arguments):
+    for folder in (_folder() / "src", _folder() / "src" / "python_problems"):
+        if str(folder) not in sys.path:
+            sys.path.append(str(folder))
+    return getattr(importlib.import_module(name), name)(*arguments)
+
+
 def catalogue():
     """The kind of each problem that is small enough, and has an objective."""
-    with (_folder() / "probinfo_python.csv").open() as file:
-        rows = list(csv.DictReader(file))
     return {
         row["problem_name"]: KINDS[row["ptype"]]
-        for row in rows
+        for row in rows()
         if int(row["dim"]) <= MOST_VARIABLES
         and int(row["mcon"]) <= MOST_CONSTRAINTS
         and row["isfeasibility"] == "0"
     }
 
 
-def _limits(values):
+def limits(values):
     values = np.array(values, float).ravel()
     return np.where(np.abs(values) >= NO_LIMIT, np.copysign(np.inf, values), values)
 
@@ -74,18 +84,15 @@ class Problem:
     """It counts the calls, and remembers each point that it has evaluated."""
 
     def __init__(self, name):
-        for folder in (_folder() / "src", _folder() / "src" / "python_problems"):
-            if str(folder) not in sys.path:
-                sys.path.append(str(folder))
-        self._native = native = getattr(importlib.import_module(name), name)()
+        self._native = native = native_problem(name)
         vars(sys.modules["s2mpjlib"]).update(lil_matrix=_Dense.make, eval=_evaluate)
         if hasattr(native, "A"):
             native.A = _Dense.make(native.A.toarray())
         self.terms = len(getattr(native, "objgrps", ())) + len(getattr(native, "elftype", ()))
-        self.lower, self.upper = _limits(native.xlower), _limits(native.xupper)
+        self.lower, self.upper = limits(native.xlower), limits(native.xupper)
         self.start = np.clip(native.x0.ravel(), self.lower, self.upper)
         self.limits = (
-            (_limits(native.clower), _limits(native.cupper)) if getattr(native, "m", 0) else None
+            (limits(native.clower), limits(native.cupper)) if getattr(native, "m", 0) else None
         )
         self._known = {}
         self.values = self.gradients = 0

@@ -70,6 +70,7 @@ PYBIND11_MODULE(_core, module) {
   bind_judges(module);
   bind_batch(module);
   bind_limits(module);
+  bind_sparse(module);
   bind_sqp(module);
   bind_watch(module);
   bind_torch_shortcut(module);

@@ -19,6 +19,7 @@ void bind_least_squares(pybind11::module_& module);
 void bind_judges(pybind11::module_& module);
 void bind_batch(pybind11::module_& module);
 void bind_limits(pybind11::module_& module);
+void bind_sparse(pybind11::module_& module);
 void bind_sqp(pybind11::module_& module);
 void bind_watch(pybind11::module_& module);
 void bind_matrix(pybind11::module_& module);

@@ -90,15 +90,16 @@ bool Differences::forward(const Sample& at, double* rows) {
   for (size_t i = 0; i < n_; ++i) {
     const double x = at.x[i];
     const double target = bounds_.nearest(i, x + bounds_.inward(i, x, forward_step(i, x, at.eps)));
-    if ((offsets[i] = target - x) != 0) probes.push_back({i, target, rows + i * at.m});
+    if ((offsets[i] = target - x) != 0) probes.push_back({i, target, rows + at.first(i)});
   }
   at.evaluate(probes);
   bool has_answered = true;
   const double variation = peak(n_, [&](size_t i) {
-    double* const row = rows + i * at.m;
-    for (size_t k = 0; k < at.m; ++k)
-      row[k] = offsets[i] ? (row[k] - at.values[k]) / offsets[i] : 0;
-    const double slope = peak(at.m, entries(row));
+    const size_t m = at.count(i);
+    const double* const centre = at.values_of(i);
+    double* const row = rows + at.first(i);
+    for (size_t k = 0; k < m; ++k) row[k] = offsets[i] ? (row[k] - centre[k]) / offsets[i] : 0;
+    const double slope = peak(m, entries(row));
     has_answered &= slope != 0 || parabolas_[i].slope == 0;
     return slope * length(i, at.x[i]);
   });
@@ -109,8 +110,12 @@ bool Differences::forward(const Sample& at, double* rows) {
 
 // The slopes at x of parabolas through three points, at the steps that `parabolas_` has.
 void Differences::fit(const Sample& at, const std::vector<size_t>& which, double* rows) {
-  const size_t m = at.m, batch = std::min(which.size(), 1 + kMostHeldValues / (m + 1));
-  Vector others(batch * m), offsets(2 * batch);
+  // Sparse ones all go together, so that those of one colour can share a call.
+  const size_t batch = std::min(which.size(), at.starts ? n_ : 1 + kMostHeldValues / (at.m + 1));
+  Vector others(at.first(at.starts ? n_ : batch)), offsets(2 * batch);
+  const auto other_of = [&](size_t i, size_t slot) {
+    return others.data() + at.first(at.starts ? i : slot);
+  };
   std::vector<Probe> probes;
   for (size_t first = 0; first < which.size(); first += batch) {
     const size_t count = std::min(batch, which.size() - first);
@@ -125,11 +130,11 @@ void Differences::fit(const Sample& at, const std::vector<size_t>& which, double
       }
       for (size_t side = 0; side < 2; ++side) {
         const double target = bounds_.nearest(i, x + (side ? far : near));
-        double* const values = side ? others.data() + slot * m : rows + i * m;
+        double* const values = side ? other_of(i, slot) : rows + at.first(i);
         if ((offsets[2 * slot + side] = target - x) != 0) {
           probes.push_back({i, target, values});
         } else {
-          std::copy_n(at.values, m, values);
+          std::copy_n(at.values_of(i), at.count(i), values);
         }
       }
     }
@@ -137,17 +142,19 @@ void Differences::fit(const Sample& at, const std::vector<size_t>& which, double
     for (size_t slot = 0; slot < count; ++slot) {
       const size_t i = which[first + slot];
       const double a = offsets[2 * slot], b = offsets[2 * slot + 1];
-      double *const row = rows + i * m, *const other = others.data() + slot * m;
-      is_one_sided_[i] =
-          std::equal(row, row + m, at.values) || std::equal(other, other + m, at.values);
-      has_lower_side_[i] = m == 1 && std::min(row[0], other[0]) < at.values[0];
-      parabolas_[i].curvature = 2 * peak(m, [&](size_t k) {
-                                  const double near = (row[k] - at.values[k]) / (a ? a : 1);
-                                  const double far = (other[k] - at.values[k]) / (b ? b : 1);
-                                  const double half = a == b ? 0 : (far - near) / (b - a);
-                                  row[k] = near - a * half;
-                                  return half;
-                                });
+      const size_t m = at.count(i);
+      const double* const centre = at.values_of(i);
+      double *const row = rows + at.first(i), *const other = other_of(i, slot);
+      is_one_sided_[i] = std::equal(row, row + m, centre) || std::equal(other, other + m, centre);
+      has_lower_side_[i] = at.m == 1 && m && std::min(row[0], other[0]) < centre[0];
+      const auto half_curvature = [&](size_t k) {
+        const double near = (row[k] - centre[k]) / (a ? a : 1);
+        const double far = (other[k] - centre[k]) / (b ? b : 1);
+        const double half = a == b ? 0 : (far - near) / (b - a);
+        row[k] = near - a * half;
+        return half;
+      };
+      parabolas_[i].curvature = 2 * peak(m, half_curvature);
       parabolas_[i].slope = peak(m, entries(row));
     }
   }
@@ -157,7 +164,8 @@ void Differences::fit(const Sample& at, const std::vector<size_t>& which, double
 void Differences::widen_flat_ones(const Sample& at, double* rows) {
   std::vector<size_t> which;
   for (size_t i = 0; i < n_; ++i) {
-    if (parabolas_[i].is_flat() && bounds_.lower[i] < bounds_.upper[i]) which.push_back(i);
+    if (parabolas_[i].is_flat() && at.count(i) && bounds_.lower[i] < bounds_.upper[i])
+      which.push_back(i);
   }
   const auto longest = [&](size_t i) { return kLongestStep * std::max(size_of(i, at.x[i]), 1.0); };
   while (true) {
@@ -174,7 +182,7 @@ void Differences::widen_flat_ones(const Sample& at, double* rows) {
         return suspects_noise_ = true;
       }
       own.slope = own.curvature = 0;
-      std::fill_n(rows + i * at.m, at.m, 0);
+      std::fill_n(rows + at.first(i), at.count(i), 0);
       return true;
     });
   }
@@ -196,6 +204,7 @@ void Differences::central(const Sample& at, double* rows) {
     if (tries == kMostTries) break;
     std::vector<Parabola> before;
     Vector earlier_rows;
+    std::vector<size_t> earlier_starts;
     which.clear();
     for (size_t i = 0; i < n_; ++i) {
       const double better = central_step(i, at.x[i], at.eps), step = parabolas_[i].step;
@@ -203,7 +212,8 @@ void Differences::central(const Sample& at, double* rows) {
       if (changes[i] == settled || parabolas_[i].is_flat()) continue;
       if (!shrinks && (changes[i] == shrunk || better <= kRepeatFactor * step)) continue;
       which.push_back(i), before.push_back(parabolas_[i]);
-      earlier_rows.insert(earlier_rows.end(), rows + i * at.m, rows + (i + 1) * at.m);
+      earlier_starts.push_back(earlier_rows.size());
+      earlier_rows.insert(earlier_rows.end(), rows + at.first(i), rows + at.first(i + 1));
       parabolas_[i].step = better, changes[i] = shrinks ? shrunk : none;
     }
     if (which.empty()) break;
@@ -217,7 +227,7 @@ void Differences::central(const Sample& at, double* rows) {
       suspects_noise_ |= now.is_flat() || now.curvature * share * std::sqrt(share) > old.curvature;
       if (!now.is_flat()) continue;
       parabolas_[i] = old, changes[i] = settled;
-      std::copy_n(earlier_rows.begin() + slot * at.m, at.m, rows + i * at.m);
+      std::copy_n(earlier_rows.begin() + earlier_starts[slot], at.count(i), rows + at.first(i));
     }
   }
   const auto variation = [&](size_t i) { return parabolas_[i].slope * length(i, at.x[i]); };

@@ -26,6 +26,14 @@ struct Sample {
   size_t m;
   double eps;
   std::function<void(const std::vector<Probe>&)> evaluate;
+  // Of a sparse Jacobian: where each variable's entries start, and the value in each entry's row.
+  // A probe then gets only the values in its variable's rows.
+  const size_t* starts = nullptr;
+  const double* by_entry = nullptr;
+
+  size_t first(size_t i) const { return starts ? starts[i] : i * m; }
+  size_t count(size_t i) const { return starts ? starts[i + 1] - starts[i] : m; }
+  const double* values_of(size_t i) const { return starts ? by_entry + starts[i] : values; }
 };
 
 class Differences {
@@ -33,7 +41,7 @@ class Differences {
   // The caller may fix the steps: `absolute` ones, or `relative` to each variable's size.
   Differences(Bounds bounds, bool may_go_forward, const double* absolute, const double* relative);
 
-  // Writes a row of m derivatives for each variable.
+  // Writes the derivatives for one variable after another.
   void take(const Sample& at, double* rows);
 
   void set_scales(const double* scales) { scales_ = copy_or_fill(scales, n_, 1); }

@@ -31,7 +31,7 @@ void bind_judges(py::module_& module) {
         return GradientTest(n, doubles(x, n), doubles(gradient, n), doubles_or_null(scales, n),
                             first);
       }))
-      .def_readonly("first_gradient", &GradientTest::first_gradient)
+      .def_readwrite("first_gradient", &GradientTest::first_gradient)
       .def("note_step",
            [](GradientTest& self, py::handle x, py::handle gradient) {
              if (const std::size_t n = self.awaited())

@@ -254,9 +254,9 @@ def _fit_by_driver(
     elif not fit.success:
         raise RuntimeError(f"Optimal parameters not found: {fit.message}")
     points, size = fit.jac.shape
-    lengths = np.linalg.norm(fit.jac, axis=0)
+    lengths = np.linalg.norm(jacobian := solve.dense_jacobian(fit.jac), axis=0)
     lengths[lengths == 0] = 1
-    _, values, vectors = np.linalg.svd(fit.jac / lengths, full_matrices=False)
+    _, values, vectors = np.linalg.svd(jacobian / lengths, full_matrices=False)
     is_kept = values > (_EXACT if callable(jac) else _DIFFERENCES) * size * values[0]
     factor = vectors[is_kept].T / values[is_kept] / lengths[:, None]
     covariance = factor @ factor.T

@@ -50,8 +50,9 @@ def least_squares(
 
     Args:
         fun, x0, jac, bounds, method, ftol, xtol, gtol, x_scale, loss, f_scale, diff_step, max_nfev,
-            verbose, args, kwargs, callback, workers: As for `scipy.optimize.least_squares`.
-        tr_solver, tr_options, jac_sparsity: They are accepted, and change nothing.
+            jac_sparsity, verbose, args, kwargs, callback, workers: As for
+            `scipy.optimize.least_squares`.
+        tr_solver, tr_options: They change nothing, since the Jacobian's kind chooses the solver.
 
     Examples:
         >>> from downslope import optimize
@@ -83,10 +84,11 @@ def least_squares(
     request.relative_step, request.workers, request.progress = diff_step, workers, verbose == 2
     request.max_iter = most = integer("max_nfev", min(most, 2**53), at_least=1)
     tolerances = solve.Tolerances(ftol, xtol, *((0, gtol) if is_minpack else (gtol, 0)))
-    result, problem, met = solve.solve_least_squares(request, loss, f_scale, tolerances, most)
+    settings = loss, f_scale, tolerances, most, jac_sparsity
+    result, problem, met = solve.solve_least_squares(request, *settings)
     if result.status is Status.NON_FINITE and (sides := np.asarray(result.active_mask)).any():
         request.x0 = x - sides * _INSIDE * np.maximum(np.abs(x), 1)
-        result, problem, met = solve.solve_least_squares(request, loss, f_scale, tolerances, most)
+        result, problem, met = solve.solve_least_squares(request, *settings)
 
     if result.status is Status.INTERRUPTED:
         raise KeyboardInterrupt

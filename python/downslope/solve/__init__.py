@@ -25,6 +25,7 @@ from downslope.solve._minimize import minimize
 from downslope.solve._problem.arrays import Function, Product, flat_like, flat_start, matrix_product
 from downslope.solve._problem.differences import Differences
 from downslope.solve._problem.domain import Domain
+from downslope.solve._problem.jacobians import dense_jacobian
 from downslope.solve._problem.objective import Objective
 from downslope.solve._problem.point import Point, Problem
 from downslope.solve._request import Request
@@ -88,6 +89,7 @@ __all__ = [
     "box_from_sides",
     "conjugate_gradients",
     "curve_fit_many",
+    "dense_jacobian",
     "flat_like",
     "flat_start",
     "is_rough",

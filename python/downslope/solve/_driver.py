@@ -2,25 +2,15 @@
 
 import functools
 import math
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from downslope._engine.checks import Array, choice, integer, number
-from downslope.solve._constraints.stacked import Constraints
+from downslope._engine.checks import Array, choice, integer
 from downslope.solve._covariance import covariance
+from downslope.solve._local import LocalSolver
 from downslope.solve._loops import anneal
-from downslope.solve._loops.augmented_lagrangian import solve_by_rounds
-from downslope.solve._loops.constrained import (
-    Solver,
-    better_feasible_point,
-    solve_constrained,
-    without_multipliers,
-)
-from downslope.solve._loops.descend import solve_unconstrained
-from downslope.solve._loops.sqp import solve_by_sqp
 from downslope.solve._methods import choice as methods
 from downslope.solve._methods.base import Method
 from downslope.solve._problem.arrays import flat_start
@@ -37,89 +27,9 @@ from downslope.solve._tracking.stop import TimeLimit, _Tolerance
 from downslope.solve._tracking.watch import progress_bar
 
 MAX_ITER, _HOPS = 20_000, 100
-_FEASIBILITY_TOL = 1e-8
-# An iteration of SQP costs about n²·(n + m) operations, which is some milliseconds at these sizes.
-_MOST_SQP_VARIABLES, _MOST_SQP_ROWS = 300, 2000
 # Unless SciPy's name for the method asks for `hess_inv`, a result keeps the pairs for it only up to
 # this many variables, where the matrix takes 8 MB.
 _MOST_HESS_INV_VARIABLES = 1000
-
-
-def warn_of_unknown_options(method: str, names: set[str], known: set[str]) -> None:
-    from scipy.optimize import OptimizeWarning
-
-    takes = f" Besides SciPy's, it takes {', '.join(sorted(known))}." if known else ""
-    listed = ", ".join(sorted(map(str, names)))
-    message = f"Unknown solver options: {listed}. Method {method!r} ignores them.{takes}"
-    warnings.warn(message, OptimizeWarning, stacklevel=6)
-
-
-class _LocalSolver:
-    """Checks the choice of method, and then solves from any start."""
-
-    def __init__(self, objective: Objective, request: Request, name: str, options: dict[str, Any]):
-        self._objective, self._stated = objective, request.constraints
-        self._tolerances = request.tolerances
-        domain, lr, line_search = objective.domain, request.lr, request.line_search
-        tolerance = options.pop("feasibility_tol", _FEASIBILITY_TOL)
-        self._tolerance = number("feasibility_tol", tolerance, above=0)
-        suits_sqp = domain.separable and not domain.l1 and lr is None and line_search is None
-        if name == "sqp" and not suits_sqp:
-            raise ValueError(
-                "method 'sqp' takes no lr, line_search, l1 or set other than a box; "
-                "use method='auto'"
-            )
-        if self._stated and name == "subgradient":
-            raise ValueError(
-                "multipliers need a method that converges on a smooth problem; use method='auto', "
-                "or give the constraints as project="
-            )
-        self._only_sqp = name == "sqp"
-        self._tries_sqp = name == "auto" and suits_sqp and "memory" not in options
-        if name == "auto":
-            fixed_rate = lr if line_search is None else None
-            name = methods.automatic(domain, objective.has_hessian and not self._stated, fixed_rate)
-        known = methods.known_options(name, line_search is not None)
-        if unknown := options.keys() - known:
-            warn_of_unknown_options(name, unknown, known)
-        options = {key: value for key, value in options.items() if key in known}
-        inner = "lbfgs" if self._only_sqp else name
-        self._new_method = methods.choose(inner, domain, lr, line_search, options)
-        self.name, self.method = name, self._new_method()
-        self._constraints: Constraints | None = None
-        self._run: Run | None = None
-
-    def __call__(self, x: Array, run: Run) -> tuple[Point, Verdict]:
-        self._run, self.method = run, self._new_method()
-        if not (self._stated or self._only_sqp):
-            return solve_unconstrained(
-                self._objective.start_at(x), self.method, run, self._tolerances
-            )
-        constraints = Constraints(self._objective, self._stated, x, self._tolerance)
-        self._constraints = constraints
-        is_small = x.size <= _MOST_SQP_VARIABLES and constraints.lower.size <= _MOST_SQP_ROWS
-        solvers: list[Solver] = [functools.partial(solve_by_rounds, self._new_method)]
-        by_sqp = functools.partial(solve_by_sqp, self._tolerances)
-        if self._only_sqp:
-            solvers = [by_sqp]
-        elif self._tries_sqp and is_small:
-            solvers.insert(0, by_sqp)
-        return solve_constrained(constraints, solvers, run)
-
-    def latest(self) -> Point | None:
-        """The last iterate, or the start if the run was cut short before its first gradient."""
-        if self._run is not None and self._run.point is not None:
-            return self._run.point
-        if self._constraints is not None:
-            return without_multipliers(self._constraints.start)
-        return self._objective.incumbent
-
-    def best(self, point: Point) -> Point:
-        """What to return in place of this point, from a run that has failed."""
-        if self._constraints is not None:
-            seen = better_feasible_point(self._constraints, point)
-            return point if seen is None else without_multipliers(seen)
-        return point if self.method.lr_is_given else self._objective.lowest(point)
 
 
 def prepare(objective: Objective, request: Request) -> Monitor:
@@ -220,7 +130,7 @@ def solve(request: Request) -> Result:
                 "a tolerance would end method 'anneal' at its first local minimum; "
                 "use max_iter, TargetValue or TimeLimit"
             )
-    local = _LocalSolver(objective, request, name, options)
+    local = LocalSolver(objective, request, name, options)
     if request.max_iter is None:
         max_iter, total = (_HOPS, _HOPS) if is_global else (MAX_ITER, None)
     else:

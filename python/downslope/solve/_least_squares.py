@@ -18,6 +18,7 @@ from downslope.solve._loops.descend import solve_unconstrained
 from downslope.solve._methods.levenberg_marquardt import LevenbergMarquardt, Tolerances
 from downslope.solve._problem.arrays import Function, flat_start
 from downslope.solve._problem.domain import Domain
+from downslope.solve._problem.jacobians import dense_jacobian, with_scaled_rows
 from downslope.solve._problem.point import Point
 from downslope.solve._problem.residuals import Residuals
 from downslope.solve._problem.robust import robust_loss
@@ -28,12 +29,16 @@ from downslope.solve._tracking.run import Run
 from downslope.solve._tracking.stop import GradientNorm
 from downslope.solve._tracking.watch import check_callback
 
+_MOST_UNKNOWN_ENTRIES = 10**6  # They take 8 MB.
+
 
 @dataclass
 class LeastSquaresResult(Result):
     """A `Result` in which, as in SciPy, `fun` holds the residuals and `jac` their Jacobian.
 
     Under a robust loss, each row of `jac` is scaled so that JᵀJ approximates the cost's Hessian.
+    `jac` is sparse under `jac_sparsity`. It is also sparse, or an operator, if the function `jac`
+    returns such and the fit has more than 100 variables or 10⁶ entries.
 
     Attributes:
         cost: Half the sum of the squared residuals, which the history calls "fun".
@@ -48,7 +53,7 @@ class LeastSquaresResult(Result):
     """
 
     fun: Array  # type: ignore[assignment]
-    jac: Array = field(repr=False)
+    jac: Any = field(repr=False)
     cost: float = math.nan
     grad: Array | None = None
     optimality: float = math.nan
@@ -72,7 +77,7 @@ class LeastSquaresResult(Result):
             array([[1.]])
         """
         is_free = vars(self).get("_is_free", np.ones(self.jac.shape[1], bool))
-        jacobian, result = self.jac[:, is_free], np.zeros((is_free.size, is_free.size))
+        jacobian, result = dense_jacobian(self.jac)[:, is_free], np.zeros((is_free.size,) * 2)
         count, size = jacobian.shape
         if not size:
             return result
@@ -119,14 +124,16 @@ def least_squares(
     loss: str | Function = "linear",
     f_scale: float = 1.0,
     workers: int | Function | None = None,
+    jac_sparsity: Any = None,
 ) -> LeastSquaresResult:
     """Minimize half the sum of the squares of fun(x, *args), by Levenberg-Marquardt.
 
     Args:
         fun: A function that returns the residuals, as an array of any shape.
         x0: The start, which is not changed.
-        jac: A function that returns the Jacobian, with a row for each residual. Otherwise it comes
-            from differences, as in `minimize`: None, "2-point", "3-point" or "cs".
+        jac: A function that returns the Jacobian, with a row for each residual: dense, sparse or
+            a LinearOperator. Otherwise it comes from differences,
+            as in `minimize`: None, "2-point", "3-point" or "cs".
         bounds: A `scipy.optimize.Bounds`, or as in SciPy's `least_squares`, one pair
             (lower, upper) of numbers or arrays. No function is called outside them.
         args: Further arguments for fun and jac.
@@ -150,6 +157,8 @@ def least_squares(
             function that takes the squares, and returns ρ and its two derivatives as rows.
         f_scale: The size of residual from which that loss grows more slowly than the square.
         workers: As in `minimize`.
+        jac_sparsity: A matrix with the Jacobian's shape, whose entries mark where that can be other
+            than zero. The differences then move many variables at once, and the steps are sparse.
 
     Examples:
         >>> t, y = np.array([0, 1, 2, 3]), np.array([2.0, 1.2, 0.75, 0.44])
@@ -178,7 +187,8 @@ def least_squares(
         limits["cosine"] = bound
     elif bound >= 0:
         request.extra_rules = [GradientNorm(bound)]
-    return solve_least_squares(request, loss, f_scale, Tolerances(**limits) if limits else None)[0]
+    tolerances = Tolerances(**limits) if limits else None
+    return solve_least_squares(request, loss, f_scale, tolerances, sparsity=jac_sparsity)[0]
 
 
 def solve_least_squares(
@@ -187,13 +197,14 @@ def solve_least_squares(
     f_scale: Any,
     tolerances: Tolerances | None,
     max_trials: float = math.inf,
+    sparsity: Any = None,
 ) -> tuple[LeastSquaresResult, Residuals, tuple[str, ...]]:
     """The result, the problem with its counts, and the names of the tolerances that were met."""
     x, shape = flat_start("x0", request.x0)
     domain = Domain(shape or (1,), request.project, 0)
     differences = _driver.difference_steps(request, domain.shape)
     functions = request.fun, request.args, request.jac
-    problem = Residuals(domain, *functions, differences, robust_loss(loss, f_scale))
+    problem = Residuals(domain, *functions, differences, robust_loss(loss, f_scale), sparsity)
     if isinstance(request.x_scale, str):
         request.x_scale = choice("x_scale", request.x_scale, ("jac",)) and None
     problem.max_trials, monitor = max_trials, _driver.prepare(problem, request)
@@ -210,7 +221,10 @@ def solve_least_squares(
     if verdict is verdicts.STATIONARY and steps.met:
         verdict = Verdict(verdict.status, f"The fit is within {' and '.join(steps.met)}.")
     point = point if verdict.success else problem.lowest(point)
-    return _result(*_driver.finish(point, verdict, run)), problem, steps.met
+    result = _result(*_driver.finish(point, verdict, run))
+    if problem.as_given and (request.is_strict or sparsity is not None or not problem.is_dense):
+        result.jac = problem.as_given(result.jac)
+    return result, problem, steps.met
 
 
 def _result(point: Any, fields: dict[str, Any]) -> LeastSquaresResult:
@@ -222,12 +236,23 @@ def _result(point: Any, fields: dict[str, Any]) -> LeastSquaresResult:
         optimality=_core.peak(point.projected_gradient) if is_known else math.nan,
         active_mask=at_bounds.astype(int).reshape(domain.shape),
         fun=point.residuals,
-        jac=point.jacobian if is_known else np.full((point.residuals.size, x.size), math.nan),
+        jac=point.jacobian if is_known else _unknown_jacobian(point),
     )
-    if point.weights is not None:
-        fields["jac"] = fields["jac"] * point.weights.roots(0)[:, None]
+    if point.weights is not None and is_known:
+        fields["jac"] = with_scaled_rows(fields["jac"], point.weights.roots(0))
     result = LeastSquaresResult(**fields)
     if not domain.plain:
         vars(result)["_is_free"] = domain.lower < domain.upper
     vars(result)["_accuracy"] = x.size * point.problem.gradient_accuracy
     return result
+
+
+def _unknown_jacobian(point: Any) -> Any:
+    """NaN throughout. A large one is a view that takes no memory, or sparse with one such entry."""
+    shape = point.residuals.size, point.x.size
+    if point.problem.is_dense is False:
+        from scipy.sparse import csr_array
+
+        return csr_array(([math.nan], ([0], [0])), shape=shape)
+    is_small = math.prod(shape) <= _MOST_UNKNOWN_ENTRIES
+    return np.full(shape, math.nan) if is_small else np.broadcast_to(math.nan, shape)

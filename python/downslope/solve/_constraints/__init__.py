@@ -1,4 +1,4 @@
-"""Constraints, as SQP and the augmented Lagrangian share them."""
+"""Constraints, as all the methods for them share them."""
 
 from downslope.solve._constraints.stated import Equality, Inequality
 

@@ -3,6 +3,7 @@
 A multiplier is positive where a constraint presses on its upper limit, and negative at the lower.
 """
 
+import functools
 import math
 from typing import Any
 
@@ -11,6 +12,7 @@ import numpy as np
 from downslope import _core
 from downslope._engine.checks import Array
 from downslope.solve._constraints.stacked import Constraints, Evaluation
+from downslope.solve._problem.arrays import Product, dense, matrix_product
 from downslope.solve._problem.differences import Differences
 from downslope.solve._problem.point import Point, Problem
 from downslope.solve._tracking.result import KKT
@@ -23,6 +25,7 @@ class LagrangianPoint(Point):
     """
 
     problem: "Lagrangian"
+    gap = 0.0  # By how much a barrier still keeps f above its minimum.
 
     def __init__(
         self,
@@ -87,6 +90,8 @@ class LagrangianPoint(Point):
 
 
 class Lagrangian(Problem):
+    point_type = LagrangianPoint
+
     def __init__(self, constraints: Constraints, multipliers: Array) -> None:
         self.constraints, self.multipliers = constraints, multipliers
         objective = constraints.objective
@@ -101,7 +106,7 @@ class Lagrangian(Problem):
         known = self.multipliers
         residuals = self.constraints.limits.slacks(evaluation.values, known)
         terms = _core.dot(known, residuals), _core.absolute_dot(known, residuals)
-        return LagrangianPoint(self, evaluation, known, residuals, terms)
+        return self.point_type(self, evaluation, known, residuals, terms)
 
     def at(self, x: Array) -> LagrangianPoint:
         return self.on(self.constraints.at(x))
@@ -110,12 +115,7 @@ class Lagrangian(Problem):
         return self.on(self.constraints.probe(x))
 
     def gradient(self, point: Any) -> Array:
-        gradient: Array = point.own.gradient
-        if "jacobian" in vars(point.evaluation):
-            return np.asarray(gradient + point.multipliers.dot(point.evaluation.jacobian))
-        for rows, matrix in point.evaluation.pieces(point.multipliers):
-            gradient = gradient + point.multipliers[rows] @ matrix
-        return gradient
+        return np.asarray(point.own.gradient + point.evaluation.transposed_times(point.multipliers))
 
     def gradient_at(self, x: Array) -> Array:
         if not self.gradient_is_exact:
@@ -147,13 +147,40 @@ class Lagrangian(Problem):
                 errors = errors + weight * block.differences.errors(point.x, magnitude, self.eps)
         return errors
 
+    def hessian(self, point: Any) -> Product:
+        """From each Hessian that the caller gives, and by differences for the rest."""
+        constraints, x, multipliers = self.constraints, point.x, point.multipliers
+        if not (constraints.objective.has_hessian or any(b.hess for _, b in constraints.blocks)):
+            return super().hessian(point)
+        products, lacking = [constraints.objective.hessian(point.own)], np.zeros(multipliers.size)
+        for rows, block in constraints.blocks:
+            if block.hess and multipliers[rows].any():
+                matrix = block.given_hessian(x, multipliers[rows])
+                products.append(matrix_product("a constraint's Hessian", matrix, x.size))
+            elif not block.is_linear:
+                lacking[rows] = multipliers[rows]
+        if lacking.any():
+
+            def pull(z: Array) -> Array:
+                here = Evaluation(constraints, Point(self, z, 0), constraints.values_at(z))
+                return here.transposed_times(lacking)
+
+            for differences in self.differences_in_use():
+                differences.go_central()
+            products.append(self._differenced(pull, x, pull(x)))
+        products += self._penalty_products(point)
+        return lambda v: sum((product(v) for product in products), np.zeros(v.size))
+
+    def _penalty_products(self, point: Any) -> list[Product]:
+        return []
+
     def hessian_matrix(self, point: Any) -> Array:
         if not self.has_hessian:
             return super().hessian_matrix(point)
         matrix = self.constraints.objective.hessian_matrix(point.own)
         for rows, block in self.constraints.blocks:
-            if point.multipliers[rows].any():
-                matrix += block.hessian(point.x, point.multipliers[rows])
+            if block.hess and point.multipliers[rows].any():
+                matrix += dense(block.given_hessian(point.x, point.multipliers[rows]))
         return matrix
 
 
@@ -180,3 +207,15 @@ class AugmentedLagrangian(Lagrangian):
 
     def gradient_at(self, x: Array) -> Array:
         return self.probe(x).gradient
+
+    def _penalty_products(self, point: Any) -> list[Product]:
+        is_active = (point.multipliers != 0) | (self.constraints.lower == self.constraints.upper)
+        weights = self._penalties * is_active
+        return [
+            functools.partial(_normal_times, matrix, weights[rows])
+            for rows, matrix in point.evaluation.sparse_pieces
+        ]
+
+
+def _normal_times(matrix: _core.SparseRows, weights: Array, vector: Array) -> Array:
+    return matrix.normal_times(vector, weights)

@@ -1,4 +1,4 @@
-"""All constraints as one: lower ≤ c(x) ≤ upper. SQP and the augmented Lagrangian share it."""
+"""All constraints as one: lower ≤ c(x) ≤ upper. Every method for constraints shares it."""
 
 import itertools
 import math
@@ -15,7 +15,8 @@ from downslope.solve._constraints.stated import _Constraint
 from downslope.solve._problem.arrays import dense
 from downslope.solve._problem.objective import NOISE_DEVIATIONS, Objective
 from downslope.solve._problem.point import Point
-from downslope.solve._problem.scales import estimate_scales, weighted_maxima
+from downslope.solve._problem.scales import estimate_scales, row_sizes
+from downslope.solve._problem.sparsity import is_operator
 
 # Where a constraint's gradient vanishes, its magnitude is this share of that at the start.
 _SHARE_OF_FIRST = 1e-4
@@ -49,10 +50,39 @@ class Evaluation:
         """As one dense matrix. Large problems use `pieces`, which keeps a sparse one sparse."""
         return self.constraints.jacobian_at(self.x, self.values)
 
+    @lazy
+    def sparse_pieces(self) -> list[tuple[slice, _core.SparseRows]]:
+        """The rows and the Jacobian of each constraint, for a method that reads them often."""
+        return [
+            (rows, block.sparse_jacobian(self.x, self.values[rows]))
+            for rows, block in self.constraints.blocks
+            if rows.stop > rows.start
+        ]
+
+    def has_sparse_derivatives(self) -> bool:
+        """As `has_derivatives`."""
+        are_finite = (matrix.is_finite() for _, matrix in self.sparse_pieces)
+        return _are_finite(self.own.gradient) and all(are_finite)
+
+    def transposed_times(self, multipliers: Array) -> Array:
+        """Jᵀ·multipliers."""
+        if "jacobian" in self.__dict__:
+            return np.asarray(multipliers.dot(self.jacobian))
+        total = np.zeros(self.x.size)
+        for rows, matrix in self.pieces(multipliers):
+            is_own = isinstance(matrix, _core.SparseRows)
+            total += (
+                matrix.transposed_times(multipliers[rows]) if is_own else multipliers[rows] @ matrix
+            )
+        return total
+
     def pieces(self, wanted: Array | None = None) -> Iterator[tuple[slice, Any]]:
         """The rows and the Jacobian of each constraint, or of each that has a wanted entry."""
         if "jacobian" in self.__dict__:
             yield from [(slice(None), self.jacobian)] if self.values.size else []
+            return
+        if "sparse_pieces" in self.__dict__:
+            yield from self.sparse_pieces
             return
         for rows, block in self.constraints.blocks:
             if rows.stop > rows.start and (wanted is None or wanted[rows].any()):
@@ -71,10 +101,12 @@ class Constraints:
         self.lower = _stack([block.lower for block in blocks])
         self.upper = _stack([block.upper for block in blocks])
         self.limits = _core.Limits(self.lower, self.upper)
-        self.gradient_is_given = objective.gradient_is_given or any(block.jac for block in blocks)
+        self.gradient_is_given = objective.gradient_is_given or any(
+            block.jac or block.differences.pattern for block in blocks
+        )
         inexact = [block.differences for block in blocks if not block.jacobian_is_exact]
         self.differences_in_use = objective.differences_in_use() + inexact
-        self.has_hessians = objective.has_hessian and all(block.hess for block in blocks)
+        self.has_hessians = objective.has_hessian and all(b.hess or b.is_linear for b in blocks)
         # For each row: how much it changes when a variable changes by its size; the error that
         # rounding or noise causes in it; and the violation that counts as none.
         self.magnitudes, self.noise = np.ones(self.lower.size), np.zeros(self.lower.size)
@@ -88,7 +120,10 @@ class Constraints:
         start, objective = self.start, self.objective
         if not (start.is_finite and start.own.is_finite):
             return False
-        if start.values.size * start.x.size <= _LARGEST_DENSE_JACOBIAN and not _are_finite(
+        if "sparse_pieces" in vars(start):
+            if not start.has_sparse_derivatives():
+                return False
+        elif start.values.size * start.x.size <= _LARGEST_DENSE_JACOBIAN and not _are_finite(
             start.jacobian
         ):
             return False
@@ -110,6 +145,18 @@ class Constraints:
         """Whether the Jacobians are all that is given, and no noise has been measured."""
         has_rows = self.lower.size > 0 and not (self.differences_in_use or self.has_hessians)
         return has_rows and self.blocks[0][1].differences.deviations is None
+
+    def has_hessian_operator(self) -> bool:
+        """Whether any Hessian that the caller gives is known only by its products."""
+        x, objective = self.start.x, self.objective
+        if objective.has_hessian and (
+            (own := objective.given_hessian(x)) is None or is_operator(own)
+        ):
+            return True
+        given = (block for _, block in self.blocks if block.hess)
+        return any(
+            is_operator(block.given_hessian(x, np.ones(block.lower.size))) for block in given
+        )
 
     def values_at(self, x: Array) -> Array:
         return _stack([block.values(x) for _, block in self.blocks])
@@ -196,6 +243,5 @@ def _row_sizes(here: Evaluation, sizes: Array) -> tuple[Array, Array]:
         return _core.row_sizes(here.jacobian, here.x, sizes)
     slopes, terms = np.zeros((2, here.values.size))
     for rows, matrix in here.pieces():
-        entries = abs(matrix)
-        slopes[rows], terms[rows] = weighted_maxima(entries, sizes, 1), entries @ np.abs(here.x)
+        slopes[rows], terms[rows] = row_sizes(matrix, here.x, sizes)
     return slopes, terms

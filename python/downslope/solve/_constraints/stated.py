@@ -1,7 +1,8 @@
 """Constraints as the caller states them."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from numpy.typing import ArrayLike
 
@@ -15,6 +16,7 @@ class _Constraint(Stored):
     fun: Function
     jac: Function | str | None = None
     hess: Function | None = None
+    jac_sparsity: Any = field(default=None, kw_only=True, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         if not callable(self.fun):
@@ -34,8 +36,11 @@ class Inequality(_Constraint):
         fun: A function of x alone, which returns a number or an array.
         jac: A function that returns a dense or sparse matrix with one row for each entry of
             fun(x). Without it, the Jacobian comes from finite differences.
-        hess: A function of x and a flat vector v, which returns the Hessian of vᵀfun(x). SQP
-            uses exact Hessians when the objective and every constraint have one.
+        hess: A function of x and a flat vector v, which returns the Hessian of vᵀfun(x), dense or
+            sparse. SQP uses exact Hessians when the objective and every constraint have one, and
+            the interior-point method uses each one that is given.
+        jac_sparsity: A matrix with the Jacobian's shape, whose entries mark where that can be other
+            than zero. The finite differences then take few calls, and the Jacobian is sparse.
 
     Examples:
         >>> disc = ds.Inequality(lambda x: x @ x - 2)
@@ -54,6 +59,7 @@ class Equality(_Constraint):
         fun: A function of x alone, which returns a number or an array.
         jac: The Jacobian, as for `Inequality`.
         hess: The Hessian of vᵀfun(x), as for `Inequality`.
+        jac_sparsity: The pattern of the Jacobian, as for `Inequality`.
 
     Examples:
         >>> line = ds.Equality(lambda x: x.sum() - 1)
@@ -71,6 +77,7 @@ class Interval(_Constraint):
 
     lower: ArrayLike = 0.0
     upper: ArrayLike = 0.0
+    is_linear: bool = False
 
     def _limits(self) -> tuple[ArrayLike, ArrayLike]:
         return self.lower, self.upper

@@ -87,19 +87,14 @@ def _stated(index: int, given: Any, size: int) -> _Constraint:
     lower, upper = _checked_limits(index, given)
     if hasattr(given, "fun"):
         hess = given.hess if callable(given.hess) else None
-        return Interval(given.fun, given.jac, hess, lower, upper)
+        pattern = getattr(given, "finite_diff_jac_sparsity", None)
+        return Interval(given.fun, given.jac, hess, lower, upper, jac_sparsity=pattern)
     matrix = given.A.tocsr() if hasattr(given.A, "tocsr") else np.asarray(given.A)
     if matrix.shape[1] != size:
         raise ValueError(
             f"constraint {index} has {matrix.shape[1]} columns, but x0 has {size} entries"
         )
-    return Interval(
-        lambda x: matrix @ x.ravel(),
-        lambda x: matrix,
-        lambda x, v: np.zeros((size, size)),
-        lower,
-        upper,
-    )
+    return Interval(lambda x: matrix @ x.ravel(), lambda x: matrix, None, lower, upper, True)
 
 
 def _checked_limits(index: int, given: Any) -> tuple[Array, Array]:

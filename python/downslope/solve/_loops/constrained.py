@@ -34,8 +34,21 @@ def better_feasible_point(
         return None
     # A point may be lower merely by using up the tolerance on the constraints.
     margin = point.noise + float(np.abs(point.multipliers) @ (here.violations + seen.violations))
-    margin += float(np.abs(point.multipliers) @ constraints.allowed) + slack
+    margin += float(np.abs(point.multipliers) @ constraints.allowed) + point.gap + slack
     return None if here.is_feasible and here.own.value <= seen.own.value + margin else seen
+
+
+def examine_derivatives(
+    point: LagrangianPoint, test: GradientTest
+) -> LagrangianPoint | Verdict | None:
+    """After a stall: the point with better derivatives, or the fault in them if there is one."""
+    problem = point.problem
+    if problem.is_calibrated(point):
+        return verdicts.WRONG_GRADIENT if diagnosis.gradient_is_wrong(point, test) else None
+    if point.evaluation.is_feasible and diagnosis.has_kink(point):
+        return verdicts.KINKED
+    calibrated = problem.calibrate(point)
+    return calibrated if calibrated.is_finite else verdicts.STALLED
 
 
 def solve_constrained(

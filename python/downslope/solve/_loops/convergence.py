@@ -18,6 +18,11 @@ class GradientTest:
     def first_gradient(self) -> float:
         return self.kernel.first_gradient
 
+    def allow_for(self, other: Point) -> None:
+        """Count this gradient in G. Constraints may lead away from a start where it vanishes."""
+        steepest = _core.norms(other.gradient, other.x, other.problem.scales)[1]
+        self.kernel.first_gradient = max(self.first_gradient, steepest)
+
     def note_step(self, point: Point) -> None:
         self.kernel.note_step(point.x, point.gradient)
 

@@ -8,6 +8,7 @@ from downslope import _core
 from downslope.solve._constraints.lagrangian import Lagrangian, LagrangianPoint
 from downslope.solve._constraints.stacked import Evaluation
 from downslope.solve._loops import diagnosis, verdicts
+from downslope.solve._loops.constrained import examine_derivatives
 from downslope.solve._loops.convergence import GradientTest
 from downslope.solve._loops.judge import Judge, ScipyTolerances, has_goal
 from downslope.solve._methods.base import LOOSE_TOLERANCE, TIGHT_TOLERANCE
@@ -120,17 +121,12 @@ class _Loop:
         self, point: LagrangianPoint, solution: Solution | None
     ) -> tuple[LagrangianPoint, Solution | None, Verdict | None]:
         """Try better derivatives, and then the true Hessian, before any verdict."""
-        sqp, test, problem, here = self._sqp, self._test, point.problem, point.evaluation
+        sqp, test, here = self._sqp, self._test, point.evaluation
         sqp.forget_merits()
-        if here.is_feasible and not problem.is_calibrated(point) and diagnosis.has_kink(point):
-            return point, solution, verdicts.KINKED
-        if not problem.is_calibrated(point):
-            calibrated = problem.calibrate(point)
-            if not calibrated.is_finite:
-                return point, solution, verdicts.STALLED
-            return *self._linearize(calibrated.evaluation), None
-        if diagnosis.gradient_is_wrong(point, test):
-            return point, solution, verdicts.WRONG_GRADIENT
+        if isinstance(outcome := examine_derivatives(point, test), LagrangianPoint):
+            return *self._linearize(outcome.evaluation), None
+        if outcome is not None:
+            return point, solution, outcome
         if solution is not None and not solution.is_elastic:
             if rough := diagnosis.roughness(point, test):
                 return point, solution, rough

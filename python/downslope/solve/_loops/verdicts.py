@@ -18,7 +18,7 @@ OVERSHOT = Verdict(
 WRONG_GRADIENT = Verdict(
     Status.WRONG_GRADIENT,
     "The gradient does not match the function at x. Find the fault with "
-    "ds.diagnostics.check_gradient, or leave jac out.",
+    "ds.diagnostics.check_gradient, or leave jac out. A jac_sparsity may lack an entry.",
 )
 STALLED = Verdict(
     Status.STALLED,

@@ -30,7 +30,7 @@ del _RULES["sgd"]
 # Without `lr`, an adaptive rule first moves each entry by this share of the size of x. RMSProp's
 # first steps are ten times its rate, and AdaGrad's soon fall far below it.
 _FIRST_STEP = {"adagrad": 1.0, "rmsprop": 0.01, "adam": 0.1}
-METHODS = ("auto", *_RULES, "cg", "newton", "lbfgs", "sqp", "anneal")
+METHODS = ("auto", *_RULES, "cg", "newton", "lbfgs", "sqp", "interior-point", "anneal")
 _SEARCHES = {"armijo": Armijo, "goldstein": Goldstein, "wolfe": Wolfe, "exact": Exact}
 _RULE_OPTIONS = {"clip_norm", "clip_value"}
 # L-BFGS keeps more pairs while they cost less than the loop around them does.
@@ -53,7 +53,8 @@ _NO_OPTIONS = {"nesterov", "cautious", "clip_update"}
 
 def known_options(name: str, has_line_search: bool = False) -> set[str]:
     if name not in _RULES or (has_line_search and name in ("gd", "nesterov")):
-        return {"lbfgs": {"memory"}, "newton": {"max_cg"}}.get(name, set())
+        known = {"lbfgs": {"memory"}, "interior-point": {"memory"}, "newton": {"max_cg"}}
+        return known.get(name, set())
     preset = _RULES[name]
     return _RULE_OPTIONS | (
         preset.rule.settings.keys() - _NO_OPTIONS if preset.kernel.states else set()

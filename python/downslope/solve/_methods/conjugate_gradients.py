@@ -13,6 +13,7 @@ class Solution(NamedTuple):
     step: Array
     downward: Array | None  # A direction of negative curvature, if one ended the solve.
     curvature: float  # Its vᵀHv.
+    was_cut_short: bool = False  # By the limit on products.
 
 
 def conjugate_gradients(
@@ -33,4 +34,4 @@ def conjugate_gradients(
         guess = precondition(residual)
         before, squares = squares, _core.dot(residual, guess)
         v = _core.combine(1, guess, squares / before, v)
-    return Solution(step, None, 0.0)
+    return Solution(step, None, 0.0, squares > goal)

@@ -151,7 +151,7 @@ class Newton(Direction):
         forcing = min(loosest, math.sqrt(point.gradient_norm / self._first_norm))
         b = -_restricted(point.projected_gradient, free)
         tolerance = self._tolerance or max(forcing, TIGHTEST_FORCING)
-        step, downward, curvature = conjugate_gradients(
+        step, downward, curvature, _ = conjugate_gradients(
             self._product(point, free), b, tolerance, self._most, point.problem.precondition
         )
         if downward is not None:

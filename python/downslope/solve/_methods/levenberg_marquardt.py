@@ -1,10 +1,13 @@
 """Levenberg-Marquardt, and its tests of convergence. cpp/solve/marquardt.h has its steps."""
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from downslope import _core
+from downslope._engine.lazy import lazy
 from downslope.solve._methods.base import TIGHT_TOLERANCE, Method
+from downslope.solve._methods.sparse_marquardt import SparseMarquardt
 from downslope.solve._problem.point import Point
 from downslope.solve._problem.residuals import ResidualPoint, Residuals
 
@@ -37,28 +40,52 @@ class LevenbergMarquardt(Method):
     met: tuple[str, ...] = ()  # The names of the `Tolerances` that have ended the run.
 
     def __init__(self, problem: Residuals, tolerances: Tolerances | None) -> None:
-        """The variables are scaled by the Jacobian's columns, unless the problem has scales."""
-        domain, self._tolerances = problem.domain, tolerances
-        self._steps = _core.Marquardt(domain.size, domain.lower, domain.upper, problem.scales)
+        """The variables are scaled by the Jacobian's columns, unless the caller gives scales."""
+        self._problem, self._scales, self._tolerances = problem, problem.scales, tolerances
         self._linearized: Point | None = None
         self._is_finite, self._gain, self._length = False, math.inf, math.inf
         self._gradient_unit = self._first_cost = 0.0
 
+    @lazy
+    def _steps(self) -> _core.Marquardt | SparseMarquardt:
+        domain = self._problem.domain
+        if self._problem.is_dense:
+            return _core.Marquardt(domain.size, domain.lower, domain.upper, self._scales)
+        return SparseMarquardt(self._problem)
+
     def _linearize(self, point: ResidualPoint) -> bool:
         if self._linearized is not point:
             weights, accuracy = point.weights, point.problem.gradient_accuracy * point.x.size
-            slopes, roots = (None, None) if weights is None else (weights.slopes, weights.roots())
-            self._is_finite = self._steps.linearize(
-                point.x, point.value, point.residuals, point.jacobian, slopes, roots, accuracy
-            )
+            jacobian, steps = point.jacobian, self._steps
+            if isinstance(steps, SparseMarquardt):
+                self._is_finite = steps.linearize(point, accuracy)
+            else:
+                slopes, roots = (
+                    (None, None) if weights is None else (weights.slopes, weights.roots())
+                )
+                self._is_finite = steps.linearize(
+                    point.x, point.value, point.residuals, jacobian, slopes, roots, accuracy
+                )
             self._linearized = point
             if self._is_finite:
-                self._outlook = self._steps.outlook()
+                self._outlook = steps.outlook()
         return self._is_finite
 
-    def is_within_tolerances(self, point: Any) -> bool:
-        if self._tolerances is None or not self._linearize(point):
+    def _holds(self, test: Callable[[ResidualPoint], bool], point: ResidualPoint) -> bool:
+        """A sparse step is damped and rough, so what it passes is asked again of a better one."""
+        if not (self._linearize(point) and test(point)):
             return False
+        if not isinstance(self._steps, SparseMarquardt):
+            return True
+        self._steps.sharpen()
+        self._outlook = self._steps.outlook()
+        return test(point)
+
+    def is_within_tolerances(self, point: Any) -> bool:
+        return self._tolerances is not None and self._holds(self._meets_tolerances, point)
+
+    def _meets_tolerances(self, point: ResidualPoint) -> bool:
+        assert self._tolerances is not None
         (ftol, xtol, gtol, most_cosine), (reducible, step, cosine) = self._tolerances, self._outlook
         steepest = _core.peak(point.projected_gradient)
         self._gradient_unit = self._gradient_unit or min(steepest, 1)
@@ -71,9 +98,7 @@ class LevenbergMarquardt(Method):
         )
         return bool(self.met)
 
-    def has_converged(self, point: Any) -> bool:
-        if not self._linearize(point):
-            return False
+    def _has_little_left(self, point: ResidualPoint) -> bool:
         (reducible, step, _), cost = self._outlook, abs(point.value)
         self._first_cost = self._first_cost or cost
         # A short step is still taken if it would remove much of the cost, unless that has vanished.
@@ -81,7 +106,10 @@ class LevenbergMarquardt(Method):
         if reducible > _MOST_UNSEEN * cost:
             shortest = _ROUNDED_STEP * (cost < _ROUNDED_STEP * self._first_cost)
         is_unseen = reducible <= min(_SHARE_OF_NOISE * point.noise, _MOST_UNSEEN * cost)
-        if not (is_unseen or _core.peak(step / point.sizes) <= shortest):
+        return is_unseen or _core.peak(step / point.sizes) <= shortest
+
+    def has_converged(self, point: Any) -> bool:
+        if not self._holds(self._has_little_left, point):
             return False
         if self._tolerances is not None:
             return True
@@ -92,7 +120,7 @@ class LevenbergMarquardt(Method):
     def has_nearly_converged(self, point: Any) -> bool:
         share = 0 if self._tolerances is None else _INSIGNIFICANT
         bound = max(point.noise, share * abs(point.value))
-        return self._linearize(point) and self._outlook[0] <= bound
+        return self._holds(lambda _: self._outlook[0] <= bound, point)
 
     def step(self, point: Any) -> Point | None:
         problem = point.problem

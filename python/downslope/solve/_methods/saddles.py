@@ -39,7 +39,7 @@ def missed_negative_curvature(point: Point, steps: Callable[[], Array]) -> Array
         return None
     basis, hessian = missed * sizes[:, None], point.problem.hessian(point)
     start = generic_direction(missed.shape[1])
-    _, downward, curvature = conjugate_gradients(
+    _, downward, curvature, _ = conjugate_gradients(
         lambda v: hessian(basis @ v) @ basis, start, _SOLVED, _MOST_PRODUCTS
     )
     if downward is None or -curvature < _LEAST_CURVATURE * abs(point.value) * (downward @ downward):

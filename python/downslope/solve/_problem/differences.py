@@ -11,6 +11,7 @@ from downslope._engine.checks import Array
 from downslope.solve._problem.arrays import Function
 from downslope.solve._problem.noise import noise_level
 from downslope.solve._problem.scales import sizes
+from downslope.solve._problem.sparsity import Pattern
 
 EPS32, EPS64 = 2.0**-23, 2.0**-52
 
@@ -43,9 +44,10 @@ class Differences:
 
     The scheme "central" takes 2n calls. "adaptive" takes n for as long as forward differences are
     accurate enough. "complex" takes n complex steps (Squire and Trapp, 1998). The function returns
-    a float, or a contiguous float64 array.
+    a float, or a contiguous float64 array. With a `pattern`, n is the number of its colours.
     """
 
+    pattern: Pattern | None = None
     map: Callable[[list[Array]], list[Any]] | None = None  # The function on many points at once.
     scales: Array | None = None
     was_forward = False  # Of the last derivative.
@@ -68,19 +70,26 @@ class Differences:
             size, lower, upper, self.may_go_forward, *(steps or (None, None))
         )
 
-    def __call__(self, x: Array, value: Any, eps: float) -> Array:
+    def __call__(self, x: Array, value: Any, eps: float) -> Any:
         """The gradient of a float, or the Jacobian of a vector, which lies by columns."""
-        is_scalar, kernel = isinstance(value, float), self._kernel
+        is_scalar = isinstance(value, float)
         values = np.array([value]) if is_scalar else value
         if self._is_complex:
             rows = self._complex(x, values)
         else:
-            rows = kernel.of(self._function, self.map, x, values, eps)
-            if kernel.suspects_noise and not self.knows_noise(_core.peak(values)):
+            rows = self._real(x, values, eps)
+            if self._kernel.suspects_noise and not self.knows_noise(_core.peak(values)):
                 self.measure_noise(x, values, eps)
-                rows = kernel.of(self._function, self.map, x, values, eps)
-            self.was_forward = kernel.was_forward
+                rows = self._real(x, values, eps)
+            self.was_forward = self._kernel.was_forward
+        if self.pattern is not None:
+            return self.pattern.filled(rows)
         return rows.ravel() if is_scalar else rows.T
+
+    def _real(self, x: Array, values: Array, eps: float) -> Array:
+        if self.pattern is None:
+            return self._kernel.of(self._function, self.map, x, values, eps)
+        return self._kernel.of_sparse(self._function, self.map, x, values, eps, self.pattern.kernel)
 
     def set_scales(self, scales: Array | None) -> None:
         self.scales = scales
@@ -129,9 +138,18 @@ class Differences:
         self._kernel.go_central()
 
     def _complex(self, x: Array, values: Array) -> Array:
-        steps, rows = _COMPLEX_STEP * sizes(x, self.scales), np.empty((x.size, values.size))
-        points = (x + 1j * step * (np.arange(x.size) == i) for i, step in enumerate(steps))
+        steps, pattern = _COMPLEX_STEP * sizes(x, self.scales), self.pattern
+        colours = np.arange(x.size) if pattern is None else pattern.kernel.colours
+        points = (x + 1j * steps * (colours == k) for k in range(colours.max() + 1))
         results = self.map([*points]) if self.map else map(self._function, points)
-        for row, step, result in zip(rows, steps, results, strict=True):
-            row[:] = np.ravel(result).imag / step
-        return rows
+        if pattern is None:
+            rows = np.empty((x.size, values.size))
+            for row, step, result in zip(rows, steps, results, strict=True):
+                row[:] = np.ravel(result).imag / step
+            return rows
+        in_rows, in_columns = pattern.coordinates()
+        entries, entry_colours = np.empty(in_rows.size), colours[in_columns]
+        for colour, result in enumerate(results):
+            is_own = entry_colours == colour
+            entries[is_own] = np.ravel(result).imag[in_rows[is_own]]
+        return np.asarray(entries / steps[in_columns])

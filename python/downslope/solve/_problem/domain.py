@@ -48,6 +48,12 @@ class Domain:
     def _new_stepper(self) -> SGD:
         return SGD(np.zeros(self.shape), project=self.project, l1=self.l1, on_nonfinite="propagate")
 
+    def box(self) -> tuple[Array, Array]:
+        """The bounds on each entry, which are infinite where there are none."""
+        if self.lower is None or self.upper is None:
+            return np.full(self.size, -math.inf), np.full(self.size, math.inf)
+        return self.lower, self.upper
+
     def penalty(self, x: Array) -> float:
         if not self.l1:
             return 0.0

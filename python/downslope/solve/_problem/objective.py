@@ -83,7 +83,7 @@ class Objective(Problem):
     @contextlib.contextmanager
     def on_workers(self, workers: Any) -> Iterator[None]:
         """Within the block, the points of a difference are evaluated in parallel."""
-        workers = 1 if workers is None or self.gradient_is_given else workers
+        workers = 1 if workers is None or self._together or self._jac else workers
         task = with_arguments(self._fun, self._args)
 
         def sample(points: list[Array]) -> list[Any]:
@@ -247,11 +247,16 @@ class Objective(Problem):
     def lengths(self, point: Point) -> Array:
         return self.differences.lengths(point.x)
 
+    def given_hessian(self, x: Array) -> Any:
+        """What `hess` returns, or None if there is no such function."""
+        if self._hess is None:
+            return None
+        self.nhev += 1
+        return square_matrix("the Hessian", self._hess(self.shaped(x), *self._args), x.size)
+
     def hessian(self, point: Point) -> Product:
         if self._hess is not None:
-            self.nhev += 1
-            matrix = self._hess(self.shaped(point.x), *self._args)
-            return matrix_product("the Hessian", matrix, point.x.size)
+            return matrix_product("the Hessian", self.given_hessian(point.x), point.x.size)
         if (hessp := self._hessp) is None:
             return super().hessian(point)
 
@@ -264,9 +269,7 @@ class Objective(Problem):
 
     def hessian_matrix(self, point: Point) -> Array:
         if self._hess is not None:
-            self.nhev += 1
-            matrix = self._hess(self.shaped(point.x), *self._args)
-            return dense(square_matrix("the Hessian", matrix, point.x.size))
+            return dense(self.given_hessian(point.x))
         if self._hessp is None:
             return super().hessian_matrix(point)
         return np.array(list(map(self.hessian(point), np.eye(point.x.size))))

@@ -79,10 +79,13 @@ class Point:
         if not (domain.plain or math.isnan(_core.distance(gradient))):
             self.face = domain.face(self.x, gradient)
             gradient = self.face.slope if self.face else domain.gradient_mapping(self.x, gradient)
-        self.projected_gradient = gradient
         self.__dict__.pop("sizes", None)
+        self._set_norms(gradient)
+
+    def _set_norms(self, projected_gradient: Array) -> None:
+        self.projected_gradient = projected_gradient
         self.gradient_norm, self.stationarity, self.extent = _core.norms(
-            gradient, self.x, problem.scales
+            projected_gradient, self.x, self.problem.scales
         )
 
     @property
@@ -196,11 +199,14 @@ class Problem:
 
     def hessian(self, point: Point) -> Product:
         """Products with the Hessian, from the change in the gradient over a short step."""
-        x, domain = point.x, self.domain
         for differences in self.differences_in_use():
             differences.go_central()
         is_rough = any(differences.was_forward for differences in self.differences_in_use())
-        gradient = self.gradient_at(x) if is_rough else point.gradient
+        gradient = self.gradient_at(point.x) if is_rough else point.gradient
+        return self._differenced(self.gradient_at, point.x, gradient)
+
+    def _differenced(self, gradient_at: Product, x: Array, gradient: Array) -> Product:
+        domain = self.domain
 
         def product(v: Array) -> Array:
             if (size := _core.distance(v)) == 0:
@@ -209,7 +215,7 @@ class Problem:
             moved = _core.combine(1, x, step, v)
             if domain.project is not None and _core.distance(moved, domain.nearest(moved)):
                 step, moved = -step, domain.nearest(_core.combine(1, x, -step, v))
-            return _core.combine(1, self.gradient_at(moved), -1, gradient) / step
+            return _core.combine(1, gradient_at(moved), -1, gradient) / step
 
         return product
 

@@ -11,6 +11,7 @@ from downslope._engine.lazy import lazy
 from downslope.solve._problem.arrays import FLOAT64, Function, dense
 from downslope.solve._problem.differences import NOISE_SPACING, Steps
 from downslope.solve._problem.domain import Domain
+from downslope.solve._problem.jacobians import Products, products_of
 from downslope.solve._problem.objective import (
     NOISE_DEVIATIONS,
     EvaluationsSpent,
@@ -19,12 +20,15 @@ from downslope.solve._problem.objective import (
 )
 from downslope.solve._problem.point import ROUNDING_UNITS, Point
 from downslope.solve._problem.robust import RobustLoss, Weights
+from downslope.solve._problem.sparsity import Pattern, check_dense_size, is_operator, is_sparse
 
 # An integrator's error is smooth between the changes in its steps, so it shows as noise only over
 # this share of x. Noise beyond the second share of the cost may be of that kind.
 _WIDE_SPACING, _COARSE = 2e-3, 1e-4
 # A calibration holds until the cost has fallen by one of these shares.
 _FALL_IN_NOISE, _FALL_IF_SMOOTH = 0.01, 0.99
+# Up to so many variables and entries, dense steps take about a millisecond and are the more exact.
+_MOST_DENSE_VARIABLES, _MOST_DENSE_ENTRIES = 100, 10**6
 
 
 class ResidualPoint(Point):
@@ -41,9 +45,14 @@ class ResidualPoint(Point):
         super().__init__(problem, x, self.weights.cost)
 
     @lazy
-    def jacobian(self) -> Array:
-        """It lies by columns."""
+    def jacobian(self) -> Any:
+        """A dense one lies by columns. Otherwise it is a sparse matrix or a LinearOperator."""
         return self.problem.jacobian(self)
+
+    @lazy
+    def products(self) -> Products:
+        """With a Jacobian that is not dense."""
+        return products_of(self.jacobian)
 
     def state(self) -> dict[str, Any]:
         return {"cost": self.value}
@@ -65,6 +74,9 @@ class Residuals(Objective):
 
     # The candidates for the answer, which leave out the points of differences and of checks.
     trials, max_trials = 0, math.inf
+    is_dense: bool | None = None  # Whether the steps are. The first Jacobian decides.
+    # Turns a dense Jacobian back into the caller's kind.
+    as_given: Function | None = None
     _recalibrates_at, _has_long_steps = math.inf, False
 
     def __init__(
@@ -75,11 +87,14 @@ class Residuals(Objective):
         jac: object,
         steps: Steps | None,
         loss: RobustLoss | None,
+        sparsity: Any = None,
     ) -> None:
         if jac is True:
             raise TypeError("jac must be a function that returns the Jacobian of the residuals")
         super().__init__(domain, fun, args, jac, steps=steps)
         self.loss, self._count = loss, 0
+        self._sparsity = None if self._jac else sparsity
+        self.gradient_is_given |= sparsity is not None
 
     @property
     def deviations(self) -> Array | None:
@@ -101,7 +116,16 @@ class Residuals(Objective):
             if residuals.size == 0:
                 raise ValueError("fun returned no residuals")
             self._count = residuals.size
+            self._prepare_differences()
         return residuals
+
+    def _prepare_differences(self) -> None:
+        shape = self._count, self.domain.size
+        if self._sparsity is not None:
+            self.differences.pattern = Pattern("jac_sparsity", self._sparsity, shape)
+        elif self._jac is None:
+            remedy = "give its pattern as jac_sparsity, or a jac that returns a sparse matrix"
+            check_dense_size("the Jacobian", *shape, remedy)
 
     def at(self, x: Array) -> Point:
         if self.trials >= self.max_trials:
@@ -112,21 +136,50 @@ class Residuals(Objective):
     def probe(self, x: Array) -> ResidualPoint:
         return ResidualPoint(self, x, self._read_sample(self.call(x), x))
 
-    def jacobian(self, point: ResidualPoint) -> Array:
+    def jacobian(self, point: ResidualPoint) -> Any:
         self.njev += 1
         if self._jac is None:
-            return self.differences(point.x, point.residuals, self.eps)
-        matrix, expected = self._jac(self.shaped(point.x), *self._args), (self._count, point.x.size)
-        if not (hasattr(matrix, "tocsr") or hasattr(matrix, "matvec")):
+            matrix = self.differences(point.x, point.residuals, self.eps)
+        else:
+            matrix = self._checked_jacobian(self._jac(self.shaped(point.x), *self._args))
+        if self.is_dense is None:
+            self._choose_form(matrix)
+        if self.is_dense:
+            return matrix if self._jac is None and not self.as_given else dense(matrix, "F")
+        if is_operator(matrix) or self._jac is None:
+            return matrix
+        # The caller may reuse its own.
+        return matrix.tocsr(copy=True) if is_sparse(matrix) else matrix.copy()
+
+    def _checked_jacobian(self, matrix: Any) -> Any:
+        expected = self._count, self.domain.size
+        if not (is_sparse(matrix) or is_operator(matrix)):
             matrix = real_array("the Jacobian", matrix)
-            if matrix.size == self._count * point.x.size and (matrix.ndim != 2 or 1 in expected):
+            if matrix.size == math.prod(expected) and (matrix.ndim != 2 or 1 in expected):
                 matrix = matrix.reshape(expected)
         if matrix.shape != expected:
             raise ValueError(f"the Jacobian has shape {matrix.shape}, but must have {expected}")
-        return dense(matrix, "F")
+        return matrix
+
+    def _choose_form(self, matrix: Any) -> None:
+        count, size = matrix.shape
+        if isinstance(matrix, np.ndarray):
+            self.is_dense = True
+            remedy = "have jac return a sparse matrix or a LinearOperator, or give jac_sparsity"
+            return check_dense_size("the factor of the Jacobian", size, size, remedy)
+        from scipy.sparse import csr_array, csr_matrix, spmatrix
+        from scipy.sparse.linalg import aslinearoperator
+
+        self.is_dense = size <= _MOST_DENSE_VARIABLES and count * size <= _MOST_DENSE_ENTRIES
+        is_old = isinstance(matrix if self._jac else self._sparsity, spmatrix)
+        self.as_given = (
+            aslinearoperator if is_operator(matrix) else csr_matrix if is_old else csr_array
+        )
 
     def gradient(self, point: Any) -> Array:
-        return np.asarray(point.slopes.dot(point.jacobian))
+        if isinstance(point.jacobian, np.ndarray):
+            return np.asarray(point.slopes.dot(point.jacobian))
+        return np.asarray(point.products.transposed_times(point.slopes))
 
     def gradient_at(self, x: Array) -> Array:
         return self.probe(x).gradient
@@ -163,4 +216,6 @@ class Residuals(Objective):
         return 0.0  # Levenberg-Marquardt has its own test, which allows for noise.
 
     def curvatures(self, point: Any, direction: Array) -> Array:
+        if not self.is_dense:
+            return np.asarray(point.products.normal_diagonal(None) * direction)
         return np.asarray(np.einsum("ki,ki->i", point.jacobian, point.jacobian) * direction)

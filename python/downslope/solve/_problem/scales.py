@@ -9,7 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from downslope import _core
 from downslope._engine.checks import Array, real_array
+from downslope.solve._problem.sparsity import sparse_rows
 
 # Estimates within this factor of 1 are taken as 1. The starting point says too little to justify
 # so small a correction, and a wrong one slows a well-scaled problem down.
@@ -36,11 +38,17 @@ def positive_vector(name: str, given: object, shape: tuple[int, ...]) -> Array:
     return flat
 
 
-def weighted_maxima(magnitudes: Any, weights: Array, axis: int) -> Array:
-    """The largest entry of each row or column of a dense or sparse matrix, times the weights."""
-    if hasattr(magnitudes, "tocsr"):
-        return np.asarray(magnitudes.multiply(weights).max(axis=axis).toarray().ravel())
-    return np.asarray((magnitudes * weights).max(axis=axis))
+def row_sizes(matrix: Any, x: Array, weights: Array) -> tuple[Array, Array]:
+    """For each row of a dense or sparse matrix: max |Jᵢ|·weightᵢ, and Σ |Jᵢ·xᵢ|."""
+    if isinstance(matrix, np.ndarray):
+        return _core.row_sizes(np.ascontiguousarray(matrix, np.float64), x, weights)
+    return sparse_rows("a Jacobian", matrix).row_sizes(x, weights)
+
+
+def _column_peaks(matrix: Any, weights: Array) -> Array:
+    if isinstance(matrix, np.ndarray):
+        return np.asarray(np.abs(matrix * weights[:, None]).max(axis=0))
+    return sparse_rows("a Jacobian", matrix).column_peaks(weights)
 
 
 def estimate_scales(x: Array, functions: Iterable[tuple[Array, Any]]) -> Array | None:
@@ -58,9 +66,8 @@ def estimate_scales(x: Array, functions: Iterable[tuple[Array, Any]]) -> Array |
     starts[starts == 0] = min(largest, 1)
     least, most, sensitivities = np.minimum(starts, 1), np.maximum(starts, 1), np.zeros(x.size)
     for values, jacobian in functions:
-        slopes = abs(jacobian)
-        changes = np.maximum(np.abs(values), weighted_maxima(slopes, least, 1))
-        shares = weighted_maxima(slopes, 1 / np.where(changes > 0, changes, 1)[:, None], 0)
+        changes = np.maximum(np.abs(values), row_sizes(jacobian, x, least)[0])
+        shares = _column_peaks(jacobian, 1 / np.where(changes > 0, changes, 1))
         sensitivities = np.fmax(sensitivities, shares)
     scales = np.clip(np.clip(1 / sensitivities, least, most), 1 / _EXTREME, _EXTREME)
     scales[(scales <= _NEARLY_ONE) & (scales * _NEARLY_ONE >= 1)] = 1

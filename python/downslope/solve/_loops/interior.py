@@ -1,0 +1,229 @@
+"""The loop of the interior-point method: its restoration of feasibility, and its verdicts."""
+
+import math
+
+import numpy as np
+
+from downslope import _core
+from downslope._engine.checks import Array
+from downslope.solve._constraints.lagrangian import LagrangianPoint
+from downslope.solve._constraints.off_bounds import OffBoundsLagrangian
+from downslope.solve._constraints.stacked import Constraints, Evaluation
+from downslope.solve._loops import diagnosis, verdicts
+from downslope.solve._loops.constrained import examine_derivatives, without_multipliers
+from downslope.solve._loops.convergence import GradientTest
+from downslope.solve._loops.judge import Judge, ScipyTolerances, has_goal
+from downslope.solve._methods.base import LOOSE_TOLERANCE, TIGHT_TOLERANCE
+from downslope.solve._methods.interior.barrier import Barrier
+from downslope.solve._methods.interior.form import StandardForm, pushed_start
+from downslope.solve._methods.saddle_point import SaddlePointMatrix
+from downslope.solve._problem.differences import EPS64
+from downslope.solve._problem.noise import generic_direction
+from downslope.solve._problem.point import Point
+from downslope.solve._problem.sparsity import sparse_rows
+from downslope.solve._tracking.result import Verdict
+from downslope.solve._tracking.run import Run
+
+# The first μ, and how far the start is pushed from its bounds. A start that an earlier run has found
+# gets the second pair, so that the barrier does not lead away from it.
+_COLD, _WARM = (0.1, 1e-2), (1e-6, 1e-6)
+_PATIENCE, _REAL_GAIN = 15, 1e-4  # See `Progress`.
+_SHARE_OF_GAP = 0.1  # μ falls until the duality gap is this share of what the test allows.
+_RESTORED = 0.9  # The share of the violation that the restoration may leave.
+# The violation is least once the restoration has solved its problem for this μ, within this error.
+_LEAST_RESTORING_MU, _RESTORING_ERROR = 1e-9, 1e-6
+_SADDLE_STEP = 1e-2  # Of each variable's size, in a direction without any symmetry.
+
+
+def inside_bounds(constraints: Constraints, x: Array, push: float = _COLD[1]) -> Array:
+    objective = constraints.objective
+    scales = np.ones(x.size) if objective.scales is None else objective.scales
+    return pushed_start(objective.domain.box(), x, scales, push)
+
+
+def _steepest(start: Evaluation) -> float:
+    """The objective's slope over a scale, or what its curvature makes of that."""
+    objective = start.constraints.objective
+    scales = np.ones(start.x.size) if objective.scales is None else objective.scales
+    slope = _core.peak(start.own.gradient * scales)
+    if slope < 1 and objective.has_hessian:
+        hessian = sparse_rows("the Hessian", objective.given_hessian(start.x))
+        slope = max(slope, min(_core.peak(hessian.row_sizes(start.x, scales)[0] * scales), 1))
+    return slope
+
+
+class _Loop:
+    def __init__(
+        self,
+        start: Evaluation,
+        run: Run,
+        memory: int,
+        tolerances: ScipyTolerances | None,
+        settings: tuple[float, float],
+    ) -> None:
+        self._constraints, self._run, (mu, push) = start.constraints, run, settings
+        self._constraints.measure(start)
+        form = StandardForm(start, _steepest(start))
+        root = math.sqrt(form.objective_scale)
+        scales = np.append(form.column_scales * root, form.row_scales / root)
+        matrix = SaddlePointMatrix(scales, form.size)
+        self.barrier = Barrier(form, matrix, form.first_iterate(start, push), mu, memory)
+        self.barrier.estimate_multipliers()
+        self._test = GradientTest(start.own)
+        self._tolerance = 0 if has_goal(run, tolerances) else TIGHT_TOLERANCE
+        self._judge = Judge(start.own, run, self._test, _PATIENCE, _REAL_GAIN, tolerances)
+
+    def _reference(self, here: Evaluation) -> float:
+        """The change in f that the duality gap is a share of."""
+        reference = max(abs(here.own.value), self._test.reference(here.own))
+        return reference or 1 / self.barrier.form.objective_scale
+
+    def _point(self, here: Evaluation, multipliers: Array, gap: float) -> LagrangianPoint:
+        self._constraints.measure(here)
+        most = LOOSE_TOLERANCE * self._reference(here)
+        return OffBoundsLagrangian(self._constraints, multipliers, gap, most).on(here)
+
+    def _current(self) -> LagrangianPoint:
+        return self._point(self.barrier.iterate.evaluation, *self.barrier.stated_multipliers())
+
+    def _holds(self, point: LagrangianPoint, tolerance: float) -> bool:
+        if not (point.is_feasible and point.gap <= tolerance * self._reference(point.evaluation)):
+            return False
+        # Without any slope in the objective, every feasible point is optimal.
+        return not self._test.first_gradient or self._test.holds(point, tolerance)
+
+    def _least_mu(self, here: Evaluation) -> float:
+        form, tolerance = self.barrier.form, self._tolerance or EPS64
+        whole = self._reference(here) / max(form.bounded.size, 1)
+        each = min(whole, self._test.reference(here.own) or whole)
+        return _SHARE_OF_GAP * tolerance * each * form.objective_scale
+
+    def solve(self) -> tuple[LagrangianPoint, Verdict]:
+        barrier, test, judge, run = self.barrier, self._test, self._judge, self._run
+        point = self._current()
+        verdict = run.observe(point)
+        while verdict is None:
+            if (fit := test.with_fit_gradient(point, self._tolerance)) is not point:
+                assert isinstance(fit, LagrangianPoint)
+                barrier.use_derivatives_of((point := fit).evaluation)
+            if self._holds(point, self._tolerance) or (
+                point.is_feasible and judge.meets_scipys_test(point)
+            ):
+                return point, verdicts.OPTIMAL
+            if verdict := run.exhausted():
+                break
+            is_slow = judge.has_crawled() and point.is_feasible
+            if is_slow and (verdict := diagnosis.roughness(point, test)):
+                break
+            mu = barrier.mu
+            barrier.lower_mu(self._least_mu(point.evaluation), TIGHT_TOLERANCE)
+            if barrier.mu < mu:
+                judge.begin_at(point)
+            if judge.is_idle or barrier.is_stuck or not barrier.step():
+                point, verdict = self._after_stall(point)
+                continue
+            new = barrier.iterate.evaluation
+            if new.own.value == -math.inf or test.has_run_away(new.own):
+                return point, verdicts.UNBOUNDED
+            test.allow_for(new.own)
+            point = self._current()
+            judge.note(point, 0.0 if new.is_feasible else barrier.iterate.violation)
+            verdict = run.observe(point)
+        return point, verdict
+
+    def _after_stall(self, point: LagrangianPoint) -> tuple[LagrangianPoint, Verdict | None]:
+        barrier, here, was_idle = self.barrier, point.evaluation, self._judge.is_idle
+        if self._holds(point, LOOSE_TOLERANCE):
+            return point, verdicts.OPTIMAL
+        if was_idle and not here.is_feasible:
+            self._judge.begin_at(point)  # The filter vouches for these steps.
+            return point, None
+        if here.is_feasible or barrier.is_stuck:
+            outcome = examine_derivatives(point, self._test)
+            if isinstance(outcome, LagrangianPoint):
+                barrier.use_derivatives_of(outcome.evaluation)
+                barrier.filter.clear()
+                barrier.is_stuck = False
+                self._judge.begin_at(outcome)
+                return outcome, None
+            if verdict := outcome or (point.is_feasible and diagnosis.roughness(point, self._test)):
+                return point, verdict
+            if barrier.force_mu_down(self._least_mu(here)) or (
+                was_idle and self._judge.allows_rescue(point)
+            ):
+                self._judge.begin_at(point)
+                return point, None
+            if here.is_feasible:
+                return point, verdicts.STALLED
+        return self._restore(point)
+
+    def _restore(self, point: LagrangianPoint) -> tuple[LagrangianPoint, Verdict | None]:
+        """Lower the violation alone, until the filter accepts an iterate."""
+        barrier, run, iterate = self.barrier, self._run, self.barrier.iterate
+        goal, has_stepped = _RESTORED * iterate.violation, False
+        barrier.filter.remember_start()
+        restoring = barrier.for_feasibility(iterate)
+        while not (verdict := run.exhausted()):
+            if restoring.lower_mu(_LEAST_RESTORING_MU, _RESTORING_ERROR):
+                break
+            if not restoring.step():
+                if not has_stepped:
+                    break
+                restoring, has_stepped = barrier.for_feasibility(iterate), False
+                continue
+            iterate, has_stepped = barrier.form.without_elastic(restoring.iterate), True
+            self._constraints.measure(iterate.evaluation)
+            if iterate.violation <= goal and (
+                barrier.filter.admits(iterate) or iterate.evaluation.is_feasible
+            ):
+                if not barrier.filter.admits(iterate):
+                    barrier.filter.clear()
+                barrier.resume_at(iterate)
+                self._judge.begin_at(point := self._current())
+                return point, run.observe(point)
+            point = self._point(iterate.evaluation, np.zeros(iterate.residuals.size), math.inf)
+            if verdict := run.observe(point):
+                break
+        is_feasible = point.evaluation.is_feasible
+        return point, verdict or (verdicts.STALLED if is_feasible else verdicts.INFEASIBLE)
+
+    def on_bounds(self, point: LagrangianPoint) -> LagrangianPoint:
+        """The limit of the iterates in place of the last one, if that is a solution too."""
+        if self._run.exhausted() or (found := self.barrier.limit()) is None:
+            return point
+        here = self._constraints.at(found[0])
+        if not (here.is_finite and here.has_sparse_derivatives()):
+            return point
+        limit = self._point(here, found[1], 0.0)
+        is_level = limit.stationarity <= point.stationarity or self._holds(limit, TIGHT_TOLERANCE)
+        margin = point.noise + point.gap
+        if not (limit.is_feasible and is_level and limit.value <= point.value + margin):
+            return point
+        self._run.observe(limit)
+        return limit
+
+
+def solve_by_barrier(
+    memory: int, tolerances: ScipyTolerances | None, start: Evaluation, run: Run
+) -> tuple[Point, Verdict]:
+    constraints, x, saddle = start.constraints, start.x, None
+    settings = _COLD if start is constraints.start else _WARM
+    while True:
+        inside = inside_bounds(constraints, x, settings[1])
+        first = start if np.array_equal(inside, start.x) else constraints.at(inside)
+        if not (first.is_finite and first.has_sparse_derivatives()):
+            return (
+                (saddle, verdicts.OPTIMAL)
+                if saddle
+                else (without_multipliers(start), verdicts.STALLED)
+            )
+        loop = _Loop(first, run, memory, tolerances, settings)
+        point, verdict = loop.solve()
+        if verdict is not verdicts.OPTIMAL:
+            return point, verdict
+        is_lower = saddle is None or point.value < saddle.value - saddle.noise - saddle.gap
+        if not (is_lower and loop.barrier.is_at_saddle()) or run.exhausted():
+            return loop.on_bounds(point), verdict
+        # Newton's steps keep any symmetry that the start shares with the problem.
+        x = point.x + _SADDLE_STEP * point.sizes * generic_direction(x.size)
+        saddle, settings = point, _WARM

@@ -1,0 +1,160 @@
+"""Newton's equations for the barrier problem, with the correction of their inertia (section 3.1).
+
+The extra variables are eliminated, which leaves a diagonal below the Jacobian. The factorization
+does not pivot, so it is that of a slightly regularized matrix, and GMRES removes the difference.
+"""
+
+import math
+
+import numpy as np
+
+from downslope import _core
+from downslope._engine.checks import Array
+from downslope.solve._methods.interior.curvature import Curvature
+from downslope.solve._methods.interior.form import Iterate, StandardForm
+from downslope.solve._methods.saddle_point import SaddlePointMatrix
+
+# A pivot of this size costs the others about as many digits as it changes the matrix by.
+_REGULARIZATION = 1e-9
+# The multiple of the identity that is added to the Hessian: its first value and its range, how it
+# falls from one iteration to the next, and how it grows at first and later.
+_FIRST_SHIFT, _LEAST_SHIFT, _MOST_SHIFT = 1e-4, 1e-20, 1e20
+_SHIFT_FALL, _FIRST_GROWTH, _GROWTH = 1 / 3, 100, 8
+# A solve aims at the first relative residual. Beyond the second, the matrix counts as singular.
+_AIMED_RESIDUAL, _USABLE_RESIDUAL = 1e-9, 1e-5
+# Plain refinement goes on while each pass reduces the residual to this share. GMRES then gets one
+# cycle of this length.
+_GOOD_PASS, _GMRES_STEPS = 1e-2, 20
+
+
+class NewtonSystem:
+    shift = 0.0  # That of the last step.
+
+    def __init__(self, form: StandardForm, matrix: SaddlePointMatrix, curvature: Curvature) -> None:
+        self._form, self._matrix, self._curvature = form, matrix, curvature
+        self._last_shift = 0.0
+        counts = [form.size, form.row_scales.size]
+        self._regularization = np.repeat([_REGULARIZATION, -_REGULARIZATION], counts)
+
+    def load(self, iterate: Iterate, multipliers: Array) -> bool:
+        here = iterate.evaluation
+        jacobians = {rows.start: matrix for rows, matrix in here.sparse_pieces}
+        return self._matrix.load(self._curvature.matrices(here, multipliers), jacobians)
+
+    def least_squares_multipliers(self, iterate: Iterate, gradient: Array) -> Array | None:
+        """Those that cancel most of the gradient (equation 36)."""
+        count = iterate.residuals.size
+        # The Hessians are loaded for their pattern, which saves a second ordering.
+        if not (count and self.load(iterate, np.ones(count))):
+            return None
+        self._matrix.clear_hessian()
+        if not self.factorize(np.ones(gradient.size), has_model=False):
+            return None
+        return self.solve(gradient, np.zeros(count))[1]
+
+    def first_step(
+        self, curvatures: Array, gradient: Array, residuals: Array
+    ) -> tuple[Array, Array] | None:
+        """Factorize what has been loaded, shifted as far as a step downhill needs, and solve."""
+        self.shift = 0.0
+        while self.shift <= _MOST_SHIFT:
+            if self.factorize(curvatures + self.shift):
+                step, multipliers, error = self.solve(gradient, residuals)
+                if not error <= _USABLE_RESIDUAL:  # The constraints may be dependent.
+                    self._diagonal[self._form.size :] -= _REGULARIZATION
+                    step, multipliers, error = self.solve(gradient, residuals)
+                if error <= _USABLE_RESIDUAL:
+                    self._last_shift = self.shift or self._last_shift
+                    return step, multipliers
+            if self.shift:
+                self.shift *= _GROWTH if self._last_shift else _FIRST_GROWTH
+            elif self._last_shift:
+                self.shift = max(_SHIFT_FALL * self._last_shift, _LEAST_SHIFT)
+            else:
+                self.shift = _FIRST_SHIFT
+        return None
+
+    def is_at_saddle(self, curvatures: Array) -> bool:
+        """Whether the Hessian that has been loaded curves clearly downwards on the constraints."""
+        return bool(self.shift) and not self.factorize(curvatures + _FIRST_SHIFT)
+
+    def factorize(self, curvatures: Array, has_model: bool = True) -> bool:
+        """Returns whether the inertia is that of a minimum."""
+        form, matrix, size = self._form, self._matrix, self._form.size
+        self._compliances = 1 / curvatures[size:]
+        own = curvatures[:size] + self._curvature.multiple * has_model
+        diagonal = np.concatenate([own, -form.by_row(self._compliances)])
+        if not matrix.factorize(diagonal + self._regularization):
+            return False
+        self._diagonal = matrix.diagonal - self._regularization
+        self._weights = 1 / np.sqrt(np.maximum(np.abs(self._diagonal), 1))
+        self._low_rank = self._curvature.low_rank() if has_model else None
+        if self._low_rank is not None:  # By the formula of Sherman, Morrison and Woodbury.
+            rows, middle = self._low_rank
+            zeros = np.zeros(diagonal.size - size)
+            self._images = np.array([matrix.solve(np.concatenate([row, zeros])) for row in rows])
+            try:
+                self._inverses = np.linalg.inv([middle, middle - self._images[:, :size] @ rows.T])
+            except np.linalg.LinAlgError:
+                return self._curvature.forget() and self.factorize(curvatures)
+        return True
+
+    def solve(self, gradient: Array, residuals: Array) -> tuple[Array, Array, float]:
+        """The steps of the variables and of the multipliers, and the solve's relative residual."""
+        form, size = self._form, self._form.size
+        extra = gradient[size:] * self._compliances
+        right_side = np.concatenate([-gradient[:size], form.by_row(form.signs * extra) - residuals])
+        solution, error = self._refined(right_side)
+        multipliers = solution[size:]
+        extra += form.signs * multipliers[form.rows] * self._compliances
+        return np.concatenate([solution[:size], -extra]), multipliers, error
+
+    def _times(self, vector: Array) -> Array:
+        image = self._matrix.times_off_diagonal(vector) + self._diagonal * vector
+        if self._low_rank is not None:
+            rows, size = self._low_rank.rows, self._form.size
+            image[:size] -= self._inverses[0] @ (rows @ vector[:size]) @ rows
+        return np.asarray(image)
+
+    def _solve_roughly(self, right_side: Array) -> Array:
+        solution = self._matrix.solve(right_side)
+        if self._low_rank is not None:
+            along = self._low_rank.rows @ solution[: self._form.size]
+            solution += self._inverses[1] @ along @ self._images
+        return solution
+
+    def _refined(self, right_side: Array) -> tuple[Array, float]:
+        weights, solution, residual = self._weights, np.zeros(right_side.size), right_side
+        unit, error = _core.distance(weights * right_side), 1.0
+        if not 0 < unit < math.inf:
+            return solution, unit
+
+        def corrected(correction: Array) -> tuple[Array, Array, float]:
+            better = solution + self._solve_roughly(correction)
+            left = right_side - self._times(better)
+            return better, left, _core.distance(weights * left) / unit
+
+        while error > _AIMED_RESIDUAL:
+            before, found = error, corrected(residual)
+            if found[2] < error:
+                solution, residual, error = found
+            if not error < _GOOD_PASS * before:
+                break
+        if error > _AIMED_RESIDUAL:
+            found = corrected(self._gmres(residual, _AIMED_RESIDUAL / error))
+            if found[2] < error:
+                solution, residual, error = found
+        return solution, error
+
+    def _gmres(self, residual: Array, share: float) -> Array:
+        """The right side for which a rough solve leaves this share of the residual."""
+        from scipy.sparse.linalg import LinearOperator, gmres
+
+        weights = self._weights
+        operator = LinearOperator(
+            (weights.size, weights.size),
+            lambda v: weights * self._times(self._solve_roughly(v / weights)),
+            dtype=np.float64,
+        )
+        found, _ = gmres(operator, weights * residual, rtol=share, restart=_GMRES_STEPS, maxiter=1)
+        return np.asarray(found / weights)

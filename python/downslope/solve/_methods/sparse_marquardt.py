@@ -1,0 +1,171 @@
+"""Levenberg-Marquardt's steps for a Jacobian that is sparse, or only an operator.
+
+Conjugate gradients solve (JᵀJ + λ·D²)·v = -g roughly (Wright and Holt, 1985), and λ follows the
+gain of each step (Nielsen, 1999). Their preconditioner is the diagonal, until they prove slow. From
+then on it is a sparse factorization, whose cost depends on the pattern and may be far higher.
+"""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from downslope import _core
+from downslope._engine.checks import Array
+from downslope.solve._methods.conjugate_gradients import conjugate_gradients
+from downslope.solve._methods.saddle_point import SaddlePointMatrix
+from downslope.solve._problem.arrays import Product
+from downslope.solve._problem.point import Point
+from downslope.solve._problem.residuals import ResidualPoint, Residuals
+
+_FIRST_DAMPING = 1e-3  # Marquardt's, for columns of unit length.
+_SCALING_DECAY, _SUFFICIENT_GAIN = 0.5, 1e-4  # As in cpp/solve/marquardt.cpp.
+# The damping falls to at least the first share after a step that the model has foreseen exactly,
+# and to at most the second after one that has gained more than it promised.
+_FASTEST_FALL, _FALL_IF_BETTER = 1e-2, 1 / 3
+# A solve leaves the share of the gradient by which the last step's gain missed the model's, within
+# this range. One that may end the run takes the lower end.
+_FORCING = 1e-3, 0.1
+# A banded matrix is ordered and factorized in the time of some dozens of products, so after this
+# many the factorization is tried. An operator has none, and may take the second number.
+_MOST_PRODUCTS, _MOST_WITH_OPERATOR = 200, 5000
+# Without pivoting, the factorization keeps a few digits at this damping. If it does not, the damping
+# grows by the second number.
+_LEAST_FACTORIZED, _STIFFENING = 1e-13, 100
+_HELD = 1e30  # The damping that keeps a variable in place.
+# Variables that would cross a bound are held on it, and the others are solved for again, this
+# often, unless the step that is merely clipped keeps the second share of its gain.
+_MOST_BOUND_ROUNDS, _KEPT_GAIN = 5, 0.9
+_MOST_FAILURES = 12  # The damping has then grown by a factor of 2^78.
+
+
+class SparseMarquardt:
+    def __init__(self, problem: Residuals) -> None:
+        self._problem, self._bounds = problem, problem.domain.box()
+        self._remembered = np.zeros(problem.domain.size)
+        self._matrix: SaddlePointMatrix | None = None
+        self.restart()
+
+    def restart(self) -> None:
+        self._damping, self._forcing = _FIRST_DAMPING, _FORCING[1]
+        self._proposal: tuple[Array, float] | None = None
+
+    def shorten(self) -> None:
+        self._damping, self._proposal = self._damping / _FASTEST_FALL**2, None
+
+    def linearize(self, point: ResidualPoint, accuracy: float) -> bool:
+        """False if anything is not finite."""
+        self._point, self._least_damping = point, accuracy * accuracy
+        self._weights = None if point.weights is None else point.weights.roots() ** 2
+        self._squares = squares = point.products.normal_diagonal(self._weights)
+        if not math.isfinite(_core.peak(squares) + point.gradient_norm):
+            return False
+        if (scales := self._problem.scales) is not None and self._problem.scales_are_known:
+            squares = _core.peak(squares * scales * scales) / scales / scales
+        self._remembered = np.maximum(_SCALING_DECAY**2 * self._remembered, squares)
+        self._units = np.where(self._remembered > 0, self._remembered, 1)  # They are D².
+        self._is_free = ~point.is_held & (self._bounds[0] < self._bounds[1])
+        self._proposal, self._newton, self._is_loaded = None, None, False
+        return True
+
+    def outlook(self) -> tuple[float, Array, float]:
+        """As that of `_core.Marquardt`, but of a damped step until `sharpen` has been called."""
+        point = self._point
+        self._proposal = self._proposal or self._propose(self._damping, self._forcing)
+        end, gain = self._newton or self._proposal
+        norm = _core.distance(
+            point.slopes if self._weights is None else point.slopes / self._weights**0.5
+        )
+        lengths = np.sqrt(np.where(self._squares > 0, self._squares, 1))
+        return gain, end - point.x, _core.peak(point.projected_gradient / lengths) / (norm or 1)
+
+    def sharpen(self) -> None:
+        self._newton = self._newton or self._propose(self._least_damping, _FORCING[0])
+
+    def step(self, evaluate: Callable[[Array], Point], least_gain: float) -> Point | None:
+        point, growth = self._point, 2.0
+        for failures in range(_MOST_FAILURES):
+            end, promised = self._proposal or self._propose(self._damping, self._forcing)
+            self._proposal = None
+            if failures == 0 and (self._newton or not promised > least_gain):
+                # The damping may be all that holds the step back.
+                self.sharpen()
+                assert self._newton
+                end, promised = self._newton
+                self._damping *= _FASTEST_FALL
+            if promised > least_gain:
+                new = evaluate(end)
+                if (gain := (point.value - new.value) / promised) > _SUFFICIENT_GAIN:
+                    self._adapt(gain)
+                    return new
+            elif promised >= 0:
+                break
+            self._damping, growth = self._damping * growth, 2 * growth
+        self.restart()
+        return None
+
+    def _adapt(self, gain: float) -> None:
+        factor = 1 - (2 * min(gain, 2) - 1) ** 3
+        factor = max(min(-factor, _FALL_IF_BETTER) if gain > 1 else factor, _FASTEST_FALL)
+        self._damping = max(self._damping * factor, self._least_damping)
+        self._forcing = min(max(abs(1 - gain), _FORCING[0]), _FORCING[1])
+
+    def _propose(self, damping: float, forcing: float) -> tuple[Array, float]:
+        """The end of a step within the bounds, and the gain that the model promises there."""
+        point, problem, is_free = self._point, self._problem, self._is_free
+        moved, gradient, best = np.zeros(point.x.size), point.gradient, None
+        for _ in range(_MOST_BOUND_ROUNDS):
+            step = moved + self._solve(gradient, is_free, damping, forcing)
+            end = problem.domain.nearest(unbounded := point.x + step)
+            gain = self._gain(end - point.x)
+            best = best if best and not gain > best[1] else (end, gain)
+            is_clipped = (end != unbounded) & is_free
+            if not is_clipped.any() or gain >= _KEPT_GAIN * self._gain(step):
+                break
+            is_free = is_free & ~is_clipped
+            moved = (end - point.x) * ~is_free
+            gradient = point.gradient + point.products.normal_times(moved, self._weights)
+        assert best
+        return best
+
+    def _gain(self, step: Array) -> float:
+        image = self._point.products.times(step)
+        square = _core.dot(image, image if self._weights is None else image * self._weights)
+        return -_core.dot(self._point.gradient, step) - square / 2
+
+    def _solve(self, gradient: Array, is_free: Array, damping: float, forcing: float) -> Array:
+        products, weights, diagonal = self._point.products, self._weights, damping * self._units
+        mask = None if is_free.all() else is_free.astype(np.float64)
+
+        def product(v: Array) -> Array:
+            image = products.normal_times(v, weights)
+            image += diagonal * v
+            return image if mask is None else image * mask
+
+        is_matrix = isinstance(products, _core.SparseRows)
+        right_side = -gradient if mask is None else -gradient * mask
+        if self._matrix is None:
+            inverse = 1 / (self._squares + diagonal)
+            most = _MOST_PRODUCTS if is_matrix else _MOST_WITH_OPERATOR
+            found = conjugate_gradients(product, right_side, forcing, most, inverse.__mul__)
+            if not (is_matrix and found.was_cut_short):
+                return found.step
+        precondition = self._factorized(is_free, damping)
+        return conjugate_gradients(product, right_side, forcing, _MOST_PRODUCTS, precondition).step
+
+    def _factorized(self, is_free: Array, damping: float) -> Product:
+        """Solves with [[λ·D², Jᵀ], [J, -I]], in which a dense row of J does no harm."""
+        point, size = self._point, self._point.x.size
+        count = point.residuals.size
+        matrix = self._matrix = self._matrix or SaddlePointMatrix(np.ones(size + count), size)
+        if not self._is_loaded:
+            assert isinstance(point.products, _core.SparseRows)
+            self._is_loaded = matrix.load({}, {0: point.products})
+        below = np.full(count, -1.0) if self._weights is None else -1 / self._weights
+        damping, zeros = max(damping, _LEAST_FACTORIZED), np.zeros(count)
+        while not matrix.factorize(
+            np.append(np.where(is_free, damping, _HELD) * self._units, below)
+        ):
+            if (damping := damping * _STIFFENING) > 1:
+                return lambda v: v / self._units
+        return lambda v: matrix.solve(np.concatenate([v, zeros]))[:size] * is_free
