@@ -10,7 +10,9 @@ from tqdm import tqdm
 import downslope as ds
 from bench import (
     convergence,
+    cutest_large,
     kernels,
+    large_sparse,
     lean,
     linear,
     linear_choice,
@@ -41,6 +43,8 @@ WORKLOADS = [
         solvers,
         rough,
         small_calls,
+        large_sparse,
+        cutest_large,
         linear,
         regression,
         penalties,

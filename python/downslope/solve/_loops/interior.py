@@ -14,8 +14,8 @@ from downslope.solve._loops.constrained import examine_derivatives, without_mult
 from downslope.solve._loops.convergence import GradientTest
 from downslope.solve._loops.judge import Judge, ScipyTolerances, has_goal
 from downslope.solve._methods.base import LOOSE_TOLERANCE, TIGHT_TOLERANCE
-from downslope.solve._methods.interior.barrier import Barrier
-from downslope.solve._methods.interior.form import StandardForm, pushed_start
+from downslope.solve._methods.interior.barrier import FIRST_MU, Barrier
+from downslope.solve._methods.interior.form import StandardForm, pushed_start, variable_scales
 from downslope.solve._methods.saddle_point import SaddlePointMatrix
 from downslope.solve._problem.differences import EPS64
 from downslope.solve._problem.noise import generic_direction
@@ -26,8 +26,12 @@ from downslope.solve._tracking.run import Run
 
 # The first μ, and how far the start is pushed from its bounds. A start that an earlier run has found
 # gets the second pair, so that the barrier does not lead away from it.
-_COLD, _WARM = (0.1, 1e-2), (1e-6, 1e-6)
+_COLD, _WARM = (FIRST_MU, 1e-2), (1e-6, 1e-6)
 _PATIENCE, _REAL_GAIN = 15, 1e-4  # See `Progress`.
+_IDLE_SPELLS = 3  # Outside the constraints, steps that the filter accepts may wander for so many.
+# A run that fails starts again from there, since the scales and multipliers may be out of date. It
+# does so this often after a stall, and once after it has found no feasible point.
+_MOST_RESTARTS = 3
 _SHARE_OF_GAP = 0.1  # μ falls until the duality gap is this share of what the test allows.
 _RESTORED = 0.9  # The share of the violation that the restoration may leave.
 # The violation is least once the restoration has solved its problem for this μ, within this error.
@@ -35,16 +39,14 @@ _LEAST_RESTORING_MU, _RESTORING_ERROR = 1e-9, 1e-6
 _SADDLE_STEP = 1e-2  # Of each variable's size, in a direction without any symmetry.
 
 
-def inside_bounds(constraints: Constraints, x: Array, push: float = _COLD[1]) -> Array:
-    objective = constraints.objective
-    scales = np.ones(x.size) if objective.scales is None else objective.scales
-    return pushed_start(objective.domain.box(), x, scales, push)
+def inside_bounds(constraints: Constraints, x: Array) -> Array:
+    return pushed_start(constraints.objective, x, _COLD[1])
 
 
 def _steepest(start: Evaluation) -> float:
     """The objective's slope over a scale, or what its curvature makes of that."""
     objective = start.constraints.objective
-    scales = np.ones(start.x.size) if objective.scales is None else objective.scales
+    scales = variable_scales(objective)
     slope = _core.peak(start.own.gradient * scales)
     if slope < 1 and objective.has_hessian:
         hessian = sparse_rows("the Hessian", objective.given_hessian(start.x))
@@ -53,6 +55,8 @@ def _steepest(start: Evaluation) -> float:
 
 
 class _Loop:
+    _idle = 0  # How often it has been.
+
     def __init__(
         self,
         start: Evaluation,
@@ -135,8 +139,9 @@ class _Loop:
         barrier, here, was_idle = self.barrier, point.evaluation, self._judge.is_idle
         if self._holds(point, LOOSE_TOLERANCE):
             return point, verdicts.OPTIMAL
-        if was_idle and not here.is_feasible:
-            self._judge.begin_at(point)  # The filter vouches for these steps.
+        self._idle += was_idle
+        if was_idle and not here.is_feasible and self._idle % _IDLE_SPELLS:
+            self._judge.begin_at(point)
             return point, None
         if here.is_feasible or barrier.is_stuck:
             outcome = examine_derivatives(point, self._test)
@@ -148,9 +153,7 @@ class _Loop:
                 return outcome, None
             if verdict := outcome or (point.is_feasible and diagnosis.roughness(point, self._test)):
                 return point, verdict
-            if barrier.force_mu_down(self._least_mu(here)) or (
-                was_idle and self._judge.allows_rescue(point)
-            ):
+            if barrier.force_mu_down(self._least_mu(here)):
                 self._judge.begin_at(point)
                 return point, None
             if here.is_feasible:
@@ -163,6 +166,7 @@ class _Loop:
         goal, has_stepped = _RESTORED * iterate.violation, False
         barrier.filter.remember_start()
         restoring = barrier.for_feasibility(iterate)
+        first_mu = restoring.mu
         while not (verdict := run.exhausted()):
             if restoring.lower_mu(_LEAST_RESTORING_MU, _RESTORING_ERROR):
                 break
@@ -178,7 +182,7 @@ class _Loop:
             ):
                 if not barrier.filter.admits(iterate):
                     barrier.filter.clear()
-                barrier.resume_at(iterate)
+                barrier.resume_at(iterate, first_mu)
                 self._judge.begin_at(point := self._current())
                 return point, run.observe(point)
             point = self._point(iterate.evaluation, np.zeros(iterate.residuals.size), math.inf)
@@ -206,24 +210,25 @@ class _Loop:
 def solve_by_barrier(
     memory: int, tolerances: ScipyTolerances | None, start: Evaluation, run: Run
 ) -> tuple[Point, Verdict]:
-    constraints, x, saddle = start.constraints, start.x, None
+    constraints, x, restarts = start.constraints, start.x, 0
     settings = _COLD if start is constraints.start else _WARM
+    point, verdict, saddle_value = without_multipliers(start), verdicts.STALLED, math.inf
     while True:
-        inside = inside_bounds(constraints, x, settings[1])
+        inside = pushed_start(constraints.objective, x, settings[1])
         first = start if np.array_equal(inside, start.x) else constraints.at(inside)
         if not (first.is_finite and first.has_sparse_derivatives()):
-            return (
-                (saddle, verdicts.OPTIMAL)
-                if saddle
-                else (without_multipliers(start), verdicts.STALLED)
-            )
+            return point, verdict
         loop = _Loop(first, run, memory, tolerances, settings)
         point, verdict = loop.solve()
-        if verdict is not verdicts.OPTIMAL:
+        if verdict is verdicts.OPTIMAL:
+            is_lower = point.value < saddle_value - point.noise - point.gap
+            if run.exhausted() or not (is_lower and loop.barrier.is_at_saddle()):
+                return loop.on_bounds(point), verdict
+            # Newton's steps keep any symmetry that the start shares with the problem.
+            x = point.x + _SADDLE_STEP * point.sizes * generic_direction(x.size)
+            saddle_value, settings = point.value, _WARM
+        elif restarts < {verdicts.STALLED: _MOST_RESTARTS, verdicts.INFEASIBLE: 1}.get(verdict, 0):
+            x, restarts = point.x, restarts + 1
+            settings = _WARM if point.evaluation.is_feasible else _COLD
+        else:
             return point, verdict
-        is_lower = saddle is None or point.value < saddle.value - saddle.noise - saddle.gap
-        if not (is_lower and loop.barrier.is_at_saddle()) or run.exhausted():
-            return loop.on_bounds(point), verdict
-        # Newton's steps keep any symmetry that the start shares with the problem.
-        x = point.x + _SADDLE_STEP * point.sizes * generic_direction(x.size)
-        saddle, settings = point, _WARM

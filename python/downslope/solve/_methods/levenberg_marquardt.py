@@ -58,7 +58,7 @@ class LevenbergMarquardt(Method):
             weights, accuracy = point.weights, point.problem.gradient_accuracy * point.x.size
             jacobian, steps = point.jacobian, self._steps
             if isinstance(steps, SparseMarquardt):
-                self._is_finite = steps.linearize(point, accuracy)
+                self._is_finite = steps.linearize(point)
             else:
                 slopes, roots = (
                     (None, None) if weights is None else (weights.slopes, weights.roots())

@@ -50,6 +50,7 @@ class SaddlePointMatrix:
             part.scatter(self._places[key][1], entries)
         entries *= self._weights
         self._upper.data, self._own_diagonal = entries, entries[self._diagonal]
+        self.hessian_peak = _core.peak(entries[: self._upper.indptr[self._size]])
         return math.isfinite(_core.peak(entries))
 
     def _keys_of(self, part: _core.SparseRows, is_jacobian: bool, first: int) -> Array:

@@ -5,6 +5,7 @@ gain of each step (Nielsen, 1999). Their preconditioner is the diagonal, until t
 then on it is a sparse factorization, whose cost depends on the pattern and may be far higher.
 """
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -26,9 +27,12 @@ _FASTEST_FALL, _FALL_IF_BETTER = 1e-2, 1 / 3
 # A solve leaves the share of the gradient by which the last step's gain missed the model's, within
 # this range. One that may end the run takes the lower end.
 _FORCING = 1e-3, 0.1
-# A banded matrix is ordered and factorized in the time of some dozens of products, so after this
-# many the factorization is tried. An operator has none, and may take the second number.
-_MOST_PRODUCTS, _MOST_WITH_OPERATOR = 200, 5000
+# A solve may take as many products as a factorization is expected to cost, within this range. A
+# banded matrix is ordered and factorized in the time of some dozens.
+_FEWEST_PRODUCTS, _MOST_PRODUCTS = 200, 5000
+# A product's time for each entry, in operations within the envelope. That bounds the factorization
+# from far above, and those operations are the faster.
+_OPERATIONS_PER_ENTRY = 20
 # Without pivoting, the factorization keeps a few digits at this damping. If it does not, the damping
 # grows by the second number.
 _LEAST_FACTORIZED, _STIFFENING = 1e-13, 100
@@ -44,6 +48,7 @@ class SparseMarquardt:
         self._problem, self._bounds = problem, problem.domain.box()
         self._remembered = np.zeros(problem.domain.size)
         self._matrix: SaddlePointMatrix | None = None
+        self._most_products = 0  # Until the factorization's cost has been estimated.
         self.restart()
 
     def restart(self) -> None:
@@ -53,9 +58,9 @@ class SparseMarquardt:
     def shorten(self) -> None:
         self._damping, self._proposal = self._damping / _FASTEST_FALL**2, None
 
-    def linearize(self, point: ResidualPoint, accuracy: float) -> bool:
+    def linearize(self, point: ResidualPoint) -> bool:
         """False if anything is not finite."""
-        self._point, self._least_damping = point, accuracy * accuracy
+        self._point, self._least_damping = point, self._problem.gradient_accuracy**2
         self._weights = None if point.weights is None else point.weights.roots() ** 2
         self._squares = squares = point.products.normal_diagonal(self._weights)
         if not math.isfinite(_core.peak(squares) + point.gradient_norm):
@@ -142,16 +147,20 @@ class SparseMarquardt:
             image += diagonal * v
             return image if mask is None else image * mask
 
-        is_matrix = isinstance(products, _core.SparseRows)
         right_side = -gradient if mask is None else -gradient * mask
+        solve = functools.partial(conjugate_gradients, product, right_side, forcing)
         if self._matrix is None:
-            inverse = 1 / (self._squares + diagonal)
-            most = _MOST_PRODUCTS if is_matrix else _MOST_WITH_OPERATOR
-            found = conjugate_gradients(product, right_side, forcing, most, inverse.__mul__)
-            if not (is_matrix and found.was_cut_short):
+            scaled = (1 / (self._squares + diagonal)).__mul__
+            if not isinstance(products, _core.SparseRows):
+                return solve(_MOST_PRODUCTS, scaled).step
+            found = solve(self._most_products or _FEWEST_PRODUCTS, scaled)
+            if found.was_cut_short and not self._most_products:
+                self._most_products = _cost_in_products(products, gradient.size)
+                if self._most_products > _FEWEST_PRODUCTS:
+                    found = solve(self._most_products, scaled)
+            if not found.was_cut_short:
                 return found.step
-        precondition = self._factorized(is_free, damping)
-        return conjugate_gradients(product, right_side, forcing, _MOST_PRODUCTS, precondition).step
+        return solve(_FEWEST_PRODUCTS, self._factorized(is_free, damping)).step
 
     def _factorized(self, is_free: Array, damping: float) -> Product:
         """Solves with [[λ·D², Jᵀ], [J, -I]], in which a dense row of J does no harm."""
@@ -169,3 +178,19 @@ class SparseMarquardt:
             if (damping := damping * _STIFFENING) > 1:
                 return lambda v: v / self._units
         return lambda v: matrix.solve(np.concatenate([v, zeros]))[:size] * is_free
+
+
+def _cost_in_products(jacobian: _core.SparseRows, size: int) -> int:
+    """From the envelope in Cuthill and McKee's order, since QDLDL gives no count beforehand."""
+    from scipy.sparse import csgraph, csr_array
+
+    rows, columns = jacobian.coordinates()
+    rows += size
+    ends, order = (np.append(rows, columns), np.append(columns, rows)), rows[-1] + 1
+    graph = csr_array((np.ones(2 * rows.size, bool), ends), shape=(order, order))
+    places = np.argsort(csgraph.reverse_cuthill_mckee(graph, symmetric_mode=True))
+    earliest = places.copy()
+    np.minimum.at(earliest, ends[0], places[ends[1]])
+    operations = np.square(places - earliest, dtype=np.float64).sum()
+    count = operations / _OPERATIONS_PER_ENTRY / rows.size
+    return int(min(max(count, _FEWEST_PRODUCTS), _MOST_PRODUCTS))

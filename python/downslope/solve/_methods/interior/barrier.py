@@ -16,6 +16,8 @@ from downslope.solve._methods.saddle_point import SaddlePointMatrix
 from downslope.solve._problem.differences import EPS64
 from downslope.solve._problem.point import ROUNDING_UNITS
 
+FIRST_MU = 0.1
+_STALE_MU = 100  # μ rises again after a restoration that has needed this multiple of it.
 # μ falls once the error is within this multiple of it, to this share or this power (equation 7).
 _SOLVED, _MU_SHARE, _MU_POWER = 10, 0.2, 1.5
 _LARGE_MULTIPLIERS = 100  # Beyond this mean, the errors are relative to it (equation 5).
@@ -23,7 +25,8 @@ _LARGE_MULTIPLIERS = 100  # Beyond this mean, the errors are relative to it (equ
 _TO_BOUNDARY = 0.99, 1 - 1e-12
 _MOST_OFF_CENTRE = 1e10  # The factor between a bound's multiplier and μ / gap (equation 16).
 _MOST_FIRST_MULTIPLIER = 1e3  # Larger estimates are dropped (section 3.6).
-# Second-order corrections: how many, and the share of the violation that each may leave.
+# Second-order corrections: how many, and the share of the violation that each may leave. A step
+# that the filter has refused may leave as much of the error in the optimality conditions.
 _MOST_CORRECTIONS, _CORRECTED = 4, 0.99
 _TINY_STEP = 10 * EPS64  # Of each variable. It is taken without a search (section 3.9).
 # A gap or a multiplier that Newton's step for μ = 0 reduces to this share is taken to vanish.
@@ -112,17 +115,48 @@ class Barrier:
         gradient = self._lagrangian_gradient + barrier_gradient
         step = self._newton_step(gradient)
         slope = _core.dot(self._gradient + barrier_gradient, step.variables) if step else 0
-        noise = ROUNDING_UNITS * EPS64 * (abs(iterate.cost) + mu * abs(iterate.barrier))
-        if form.has_objective:
-            noise = max(noise, form.objective_scale * iterate.evaluation.own.noise)
-        self.filter.begin(iterate, mu, slope, noise)
-        if step is None or (found := self._search(step, gradient)) is None:
+        self.filter.begin(iterate, mu, slope, self._noise())
+        if step is None:
             return False
+        if (found := self._search(step, gradient)) is None:
+            return self._step_for_optimality(step)
         new, step, length = found
         self.multipliers = _core.combine(1, self.multipliers, length, step.multipliers)
         self.curvature.learn(iterate.evaluation, new.evaluation, self.multipliers)
         self._move_to(new, step.gaps)
         return True
+
+    def _noise(self) -> float:
+        """The change in the merit that rounding, or noise in the functions, may cause."""
+        form, iterate = self.form, self.iterate
+        terms = abs(iterate.cost) + self.mu * abs(iterate.barrier)
+        noise = EPS64 * (
+            ROUNDING_UNITS * terms + _core.absolute_dot(self._gradient, iterate.variables)
+        )
+        noise += _core.absolute_dot(self.multipliers * form.row_scales, form.constraints.noise)
+        return noise + form.has_objective * form.objective_scale * iterate.evaluation.own.noise
+
+    def _error(self) -> float:
+        products = self.bound_multipliers * self.iterate.gaps - self.mu
+        return (
+            _core.l1_norm(self._dual_residuals()) + self.iterate.violation + _core.l1_norm(products)
+        )
+
+    def _step_for_optimality(self, step: Step) -> bool:
+        """The whole step, if it lowers the error in the optimality conditions (section 3.3)."""
+        before, error = (self.iterate, self.multipliers, self.bound_multipliers), self._error()
+        length = _longest(self.iterate.gaps, step.gaps, self._share)
+        trial = self.form.moved(self.iterate, step.variables, step.gaps, length)
+        if not (trial.evaluation.is_finite and trial.evaluation.has_sparse_derivatives()):
+            return False
+        self.multipliers = _core.combine(1, self.multipliers, length, step.multipliers)
+        self._move_to(trial, step.gaps)
+        if self._error() < _CORRECTED * error:
+            self.curvature.learn(before[0].evaluation, trial.evaluation, self.multipliers)
+            return True
+        self.iterate, self.multipliers, self.bound_multipliers = before
+        self._linearize()
+        return False
 
     def _newton_step(self, gradient: Array) -> Step | None:
         if not self._system.load(self.iterate, self.multipliers):
@@ -196,8 +230,12 @@ class Barrier:
         other.bound_multipliers = np.append(np.minimum(own, PENALTY), mu / added)
         return other
 
-    def resume_at(self, new: Iterate) -> None:
-        """After the restoration of feasibility."""
+    def resume_at(self, new: Iterate, mu: float) -> None:
+        """After the restoration of feasibility, which has begun with this μ."""
+        # Unlike the paper, since it has led far from where a tiny μ had the iterates.
+        if (mu := min(mu, FIRST_MU)) > _STALE_MU * self.mu:
+            self.mu = mu
+            self.filter.clear()
         self.multipliers = np.zeros(self.multipliers.size)
         self._move_to(new, new.gaps - self.iterate.gaps)
         if _core.peak(self.bound_multipliers) > _MOST_FIRST_MULTIPLIER:

@@ -13,6 +13,7 @@ import numpy as np
 from downslope import _core
 from downslope._engine.checks import Array
 from downslope.solve._constraints.stacked import Evaluation
+from downslope.solve._problem.point import Problem
 
 # Each function is scaled until its steepest slope at the start is within this range (section 3.8).
 # The paper only scales down, which leaves a function in tiny units to the barrier.
@@ -44,16 +45,32 @@ def pushed_inside(values: Array, lower: Array, upper: Array, share: float) -> Ar
     return np.asarray(np.minimum(np.maximum(values, limits[0]), limits[1]))
 
 
-def pushed_start(
-    problem_bounds: tuple[Array, Array], x: Array, scales: Array, share: float
-) -> Array:
-    lower, upper = problem_bounds
+def variable_scales(problem: Problem) -> Array:
+    """Scales below 1 count only if they are the caller's: many a start merely avoids zero."""
+    if problem.scales is None:
+        return np.ones(problem.domain.size)
+    return problem.scales if problem.scales_are_known else np.maximum(problem.scales, 1)
+
+
+def pushed_start(problem: Problem, x: Array, share: float) -> Array:
+    (lower, upper), scales = problem.domain.box(), variable_scales(problem)
     inside = pushed_inside(x / scales, lower / scales, upper / scales, share)
     return np.where(inside == x / scales, x, np.clip(inside * scales, lower, upper))
 
 
-def _factor(slopes: Array) -> Array:
-    return np.asarray(np.where(slopes > 0, np.clip(slopes, *_SLOPES) / slopes, 1))
+def _row_scales(start: Evaluation, scales: Array) -> Array:
+    """One row may be flat by chance, so only a whole constraint is scaled up."""
+    constraints, factors = start.constraints, np.ones(start.values.size)
+    distances = np.minimum(
+        *(abs(start.values - ends) for ends in (constraints.lower, constraints.upper))
+    )
+    for rows, matrix in start.sparse_pieces:
+        slopes = matrix.row_sizes(start.x, scales)[0]
+        if 0 < (size := max(slopes.max(), distances[rows].max())) < _SLOPES[0]:
+            factors[rows] = _SLOPES[0] / size
+        else:
+            factors[rows] = _SLOPES[1] / np.maximum(slopes, _SLOPES[1])
+    return factors
 
 
 class StandardForm:
@@ -65,13 +82,15 @@ class StandardForm:
         """`steepest` is the objective's slope over the variables' scales."""
         self.constraints = rows = start.constraints
         problem, self.size = rows.objective, start.x.size
-        self.scales = np.ones(self.size) if problem.scales is None else problem.scales
+        self.scales = variable_scales(problem)
         lower, upper = problem.domain.box()
         self.is_fixed = lower == upper
         self.column_scales = np.where(self.is_fixed, 0, self.scales)
-        self.objective_scale = float(_factor(np.array(steepest)))
+        self.objective_scale = (
+            min(max(steepest, _SLOPES[0]), _SLOPES[1]) / steepest if steepest else 1.0
+        )
         is_limited = np.isfinite(rows.lower) | np.isfinite(rows.upper)
-        self.row_scales = _factor(rows.rates(start)) * is_limited
+        self.row_scales = _row_scales(start, self.column_scales) * is_limited
         self._targets = np.where(rows.lower == rows.upper, rows.lower, 0) * self.row_scales
 
         self.rows = np.flatnonzero(is_limited & (rows.lower < rows.upper))  # Of the extra ones.

@@ -4,6 +4,7 @@ The extra variables are eliminated, which leaves a diagonal below the Jacobian. 
 does not pivot, so it is that of a slightly regularized matrix, and GMRES removes the difference.
 """
 
+import functools
 import math
 
 import numpy as np
@@ -16,15 +17,25 @@ from downslope.solve._methods.saddle_point import SaddlePointMatrix
 
 # A pivot of this size costs the others about as many digits as it changes the matrix by.
 _REGULARIZATION = 1e-9
+# That of the Hessian is multiplied by one of these, and that of the constraints divided. Which one
+# suits depends on which of the two is the nearer to singular, so they are tried in turn.
+_BALANCES = 1.0, 1e3, 1e-3
 # The multiple of the identity that is added to the Hessian: its first value and its range, how it
 # falls from one iteration to the next, and how it grows at first and later.
 _FIRST_SHIFT, _LEAST_SHIFT, _MOST_SHIFT = 1e-4, 1e-20, 1e20
 _SHIFT_FALL, _FIRST_GROWTH, _GROWTH = 1 / 3, 100, 8
-# A solve aims at the first relative residual. Beyond the second, the matrix counts as singular.
-_AIMED_RESIDUAL, _USABLE_RESIDUAL = 1e-9, 1e-5
+# A solve aims at the first relative residual. Beyond the second, the matrix counts as singular. Once
+# every remedy has been applied, the third will do, and the line search judges the step.
+_AIMED_RESIDUAL, _USABLE_RESIDUAL, _LAST_RESORT = 1e-9, 1e-5, 0.1
 # Plain refinement goes on while each pass reduces the residual to this share. GMRES then gets one
 # cycle of this length.
 _GOOD_PASS, _GMRES_STEPS = 1e-2, 20
+
+
+def _regularization(counts: tuple[int, int], balance: float) -> tuple[Array, Array]:
+    """For each variable and each constraint: the unit of its diagonal, and what is added to it."""
+    units = np.repeat([balance, -1 / balance], counts)
+    return np.abs(units), _REGULARIZATION * units
 
 
 class NewtonSystem:
@@ -33,8 +44,8 @@ class NewtonSystem:
     def __init__(self, form: StandardForm, matrix: SaddlePointMatrix, curvature: Curvature) -> None:
         self._form, self._matrix, self._curvature = form, matrix, curvature
         self._last_shift = 0.0
-        counts = [form.size, form.row_scales.size]
-        self._regularization = np.repeat([_REGULARIZATION, -_REGULARIZATION], counts)
+        self._balance, counts = _BALANCES[0], (form.size, form.row_scales.size)
+        self._regularization = functools.lru_cache(1)(functools.partial(_regularization, counts))
 
     def load(self, iterate: Iterate, multipliers: Array) -> bool:
         here = iterate.evaluation
@@ -58,21 +69,37 @@ class NewtonSystem:
         """Factorize what has been loaded, shifted as far as a step downhill needs, and solve."""
         self.shift = 0.0
         while self.shift <= _MOST_SHIFT:
-            if self.factorize(curvatures + self.shift):
-                step, multipliers, error = self.solve(gradient, residuals)
-                if not error <= _USABLE_RESIDUAL:  # The constraints may be dependent.
-                    self._diagonal[self._form.size :] -= _REGULARIZATION
-                    step, multipliers, error = self.solve(gradient, residuals)
-                if error <= _USABLE_RESIDUAL:
-                    self._last_shift = self.shift or self._last_shift
-                    return step, multipliers
+            if found := self._step_if_convex(curvatures + self.shift, gradient, residuals):
+                self._last_shift = self.shift or self._last_shift
+                return found
             if self.shift:
                 self.shift *= _GROWTH if self._last_shift else _FIRST_GROWTH
             elif self._last_shift:
-                self.shift = max(_SHIFT_FALL * self._last_shift, _LEAST_SHIFT)
+                # The multipliers, and so the Hessian, may have fallen by far more than that.
+                enough = max(self._matrix.hessian_peak, _FIRST_SHIFT)
+                self.shift = max(min(_SHIFT_FALL * self._last_shift, enough), _LEAST_SHIFT)
             else:
                 self.shift = _FIRST_SHIFT
         return None
+
+    def _step_if_convex(
+        self, curvatures: Array, gradient: Array, residuals: Array
+    ) -> tuple[Array, Array] | None:
+        first = self._balance
+        for self._balance in sorted(_BALANCES, key=first.__ne__):
+            if self.factorize(curvatures):
+                step, multipliers, error = self.solve(gradient, residuals)
+                if error <= _USABLE_RESIDUAL:
+                    return step, multipliers
+            elif self._balance == first:
+                return None
+        # The constraints may be dependent, so their regularization stays in the equations.
+        self._balance = first
+        self.factorize(curvatures)
+        self._diagonal[self._form.size :] -= _REGULARIZATION / first
+        step, multipliers, error = self.solve(gradient, residuals)
+        is_usable = error <= (_LAST_RESORT if self.shift else _USABLE_RESIDUAL)
+        return (step, multipliers) if is_usable else None
 
     def is_at_saddle(self, curvatures: Array) -> bool:
         """Whether the Hessian that has been loaded curves clearly downwards on the constraints."""
@@ -84,10 +111,11 @@ class NewtonSystem:
         self._compliances = 1 / curvatures[size:]
         own = curvatures[:size] + self._curvature.multiple * has_model
         diagonal = np.concatenate([own, -form.by_row(self._compliances)])
-        if not matrix.factorize(diagonal + self._regularization):
+        units, regularization = self._regularization(self._balance)
+        if not matrix.factorize(diagonal + regularization):
             return False
-        self._diagonal = matrix.diagonal - self._regularization
-        self._weights = 1 / np.sqrt(np.maximum(np.abs(self._diagonal), 1))
+        self._diagonal = matrix.diagonal - regularization
+        self._weights = 1 / np.sqrt(np.maximum(np.abs(self._diagonal), units))
         self._low_rank = self._curvature.low_rank() if has_model else None
         if self._low_rank is not None:  # By the formula of Sherman, Morrison and Woodbury.
             rows, middle = self._low_rank

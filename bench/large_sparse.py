@@ -1,0 +1,124 @@
+"""Constraints and least squares at 10³ to 10⁵ variables, beside IPOPT and SciPy.
+
+Our functions are NumPy's. IPOPT gets CasADi's, whose derivatives are built before the timing.
+"""
+
+import sys
+import tracemalloc
+import warnings
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from scipy import optimize, sparse
+
+import downslope as ds
+from bench import ipopt
+from bench.harness import OURS, Bar, Contender, Missing, Table, Workload
+
+sys.path.append(str(Path(__file__).parents[1] / "tests" / "solve"))
+import large_problems as problems
+
+SIZES = {"10^3": 10**3, "10^4": 10**4, "10^5": 10**5}
+CONSTRAINED = {
+    "control": problems.VanDerPol,
+    "entropy": problems.MaximumEntropy,
+    "portfolio": problems.FactorPortfolio,
+}
+MOST_FOR_TRUST_CONSTR = 10**3  # It takes most of a minute on some of the next size.
+SAME_VALUE = 1e-2  # A peer's default tolerance may leave its objective this far from ours.
+
+
+def by_ipopt(problem, call):
+    import casadi
+
+    x, (constraint,) = casadi.MX.sym("x", problem.start.size), call["constraints"]
+    if isinstance(problem, problems.VanDerPol):
+        objective, values = problem.h * casadi.sumsqr(x), casadi.vertcat(*problem.defects(x))
+    else:
+        values = casadi.DM(sparse.csc_matrix(problem.matrix)) @ x
+        if isinstance(problem, problems.MaximumEntropy):
+            objective = casadi.dot(x, casadi.log(x))
+        else:
+            objective = casadi.dot(5 * problem.variances * x - problem.returns, x)
+    solve = ipopt.solver(x, objective, values)
+    limits = (call["bounds"].lb, call["bounds"].ub), (constraint.lb, constraint.ub)
+    return lambda: solve(problem.start, *limits)
+
+
+def constrained(kind, size):
+    problem = kind(size)
+    call = problem.call()
+    best = ds.minimize(**call).fun
+
+    def checked(solve):
+        """`solve` returns x, a success and the iterations. Its first call is not timed."""
+        x, success, iterations = solve()
+        if not (success and abs(excess := call["fun"](x) / best - 1) <= SAME_VALUE):
+            raise Missing(f"it ended at {call['fun'](x):.6g}, where the optimum is {best:.6g}")
+        return Contender(solve, facts={"iterations": iterations, "error": f"{abs(excess):.0e}"})
+
+    def by_minimize(minimize, **keywords):
+        with warnings.catch_warnings(action="ignore"):
+            result = minimize(**call, **keywords)
+        return result.x, result.success, result.nit
+
+    contenders = {
+        OURS: lambda: checked(partial(by_minimize, ds.minimize)),
+        "IPOPT": lambda: checked(by_ipopt(problem, call)),
+    }
+    if size <= MOST_FOR_TRUST_CONSTR:
+        scipy = partial(by_minimize, optimize.minimize, method="trust-constr")
+        contenders["SciPy trust-constr"] = lambda: checked(scipy)
+    return contenders
+
+
+def bundle(size, has_jacobian):
+    problem = problems.BundleAdjustment(size)
+    given = {"jac": problem.jacobian} if has_jacobian else {"jac_sparsity": problem.pattern}
+
+    def build(least_squares, **keywords):
+        def run():
+            result = least_squares(problem.residuals, problem.start, **given, **keywords)
+            contender.facts = {"Jacobians": result.njev, "cost": f"{result.cost:.8g}"}
+            assert result.success, result.message
+            return result.cost
+
+        contender = Contender(run)
+        return contender
+
+    return {
+        OURS: partial(build, ds.optimize.least_squares),
+        "SciPy": partial(build, optimize.least_squares),
+        'SciPy, x_scale="jac"': partial(build, optimize.least_squares, x_scale="jac"),
+    }
+
+
+WORKLOADS = [
+    *(
+        Workload(
+            f"sparse-{name}-{label}",
+            partial(constrained, kind, size),
+            [Bar(1)],
+            None,
+            None,
+            size > 10**4,
+            3 if size > 10**4 else None,
+        )
+        for name, kind in CONSTRAINED.items()
+        for label, size in SIZES.items()
+    ),
+    *(
+        Workload(
+            f"sparse-bundle-{name}-{label}",
+            partial(bundle, size, name == "jac"),
+            [Bar(1.5)],
+            None,
+            None,
+            size > 10**4,
+            2 if size > 10**4 else None,
+        )
+        for name in ("jac", "pattern")
+        for label, size in SIZES.items()
+    ),
+]
