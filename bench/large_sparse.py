@@ -4,17 +4,15 @@ Our functions are NumPy's. IPOPT gets CasADi's, whose derivatives are built befo
 """
 
 import sys
-import tracemalloc
 import warnings
 from functools import partial
 from pathlib import Path
 
-import numpy as np
 from scipy import optimize, sparse
 
 import downslope as ds
 from bench import ipopt
-from bench.harness import OURS, Bar, Contender, Missing, Table, Workload
+from bench.harness import OURS, Bar, Contender, Missing, Workload
 
 sys.path.append(str(Path(__file__).parents[1] / "tests" / "solve"))
 import large_problems as problems

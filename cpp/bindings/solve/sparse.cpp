@@ -1,12 +1,13 @@
-// Single passes over SciPy's CSR matrices, for which NumPy would make several.
+// The sparse matrices of the solvers, with single passes for which SciPy would make several.
 #include "bindings/module.h"
 #include "bindings/solve/vectors.h"
 
 namespace downslope {
 namespace {
 
-// One row's entries. Their columns have been checked.
-template <class Index>
+using Index = std::uint32_t;
+
+// One row's entries.
 struct SparseRow {
   std::size_t count;
   const Index* columns;
@@ -25,7 +26,6 @@ struct SparseRow {
 // A copy of a matrix, whose indices are checked once. Its maker may then reuse the arrays.
 class SparseRows {
  public:
-  using Index = std::uint32_t;
   using Indices = py::array_t<Index, py::array::c_style | py::array::forcecast>;
   using Starts = py::array_t<std::size_t, py::array::c_style | py::array::forcecast>;
   using Values = py::array_t<double, py::array::c_style | py::array::forcecast>;
@@ -43,10 +43,52 @@ class SparseRows {
         std::any_of(columns_.begin(), columns_.end(), [=](Index j) { return j >= n; })) {
       throw py::value_error("a sparse matrix has indices that are out of range");
     }
+    check_values();
+  }
+
+  // The entries of a dense matrix that are not zero.
+  explicit SparseRows(const Values& dense)
+      : n_(dense.ndim() == 2 ? dense.shape(1) : 0), starts_{0} {
+    if (dense.ndim() != 2 || n_ > std::numeric_limits<Index>::max()) {
+      throw py::value_error("a matrix has two dimensions, and fewer than 2^32 columns");
+    }
+    const double* entry = dense.data();
+    // One place more takes the zeros, so that the loop has no branch.
+    const std::size_t count = dense.size() - std::count(entry, entry + dense.size(), 0.0);
+    columns_.resize(count + 1), values_.resize(count + 1);
+    for (std::size_t i = 0, k = 0; i < std::size_t(dense.shape(0)); ++i) {
+      for (Index j = 0; j < n_; ++j) {
+        const double value = *entry++;
+        columns_[k] = j, values_[k] = value, k += value != 0 && k < count;
+      }
+      starts_.push_back(k);
+    }
+    columns_.resize(starts_.back()), values_.resize(starts_.back());
+    check_values();
+  }
+
+  bool is_diagonal() const {
+    for (std::size_t i = 0; i < m(); ++i) {
+      for (std::size_t k = starts_[i]; k < starts_[i + 1]; ++k) {
+        if (columns_[k] != i) return false;
+      }
+    }
+    return true;
+  }
+
+  // Adds the matrix, with its rows and columns scaled, to a dense one that lies by rows.
+  void add_to(py::handle dense, py::handle row_scales, py::handle column_scales) const {
+    double* const sums = writable_doubles(dense, m() * n_);
+    const double *const left = doubles(row_scales, m()), *const right = doubles(column_scales, n_);
+    for (std::size_t i = 0; i < m(); ++i) {
+      for (std::size_t k = starts_[i]; k < starts_[i + 1]; ++k) {
+        sums[i * n_ + columns_[k]] += left[i] * values_[k] * right[columns_[k]];
+      }
+    }
   }
 
   std::size_t m() const { return starts_.size() - 1; }
-  bool is_finite() const { return std::isfinite(solve::peak(size(), solve::entries(values()))); }
+  bool is_finite() const { return is_finite_; }
   bool has_pattern_of(const SparseRows& other) const {
     return starts_ == other.starts_ && columns_ == other.columns_;
   }
@@ -134,8 +176,9 @@ class SparseRows {
   std::size_t size() const { return values_.size(); }
 
  private:
+  void check_values() { is_finite_ = std::isfinite(solve::norm(values_)); }
   const double* values() const { return values_.data(); }
-  SparseRow<Index> row(std::size_t i) const {
+  SparseRow row(std::size_t i) const {
     return {starts_[i + 1] - starts_[i], columns_.data() + starts_[i], values() + starts_[i]};
   }
   template <class Weight>
@@ -151,6 +194,7 @@ class SparseRows {
   std::vector<std::size_t> starts_;
   std::vector<Index> columns_;
   solve::Vector values_;
+  bool is_finite_ = false;
 };
 
 }  // namespace
@@ -159,6 +203,11 @@ void bind_sparse(py::module_& module) {
   using Self = SparseRows;
   py::class_<Self>(module, "SparseRows")
       .def(py::init<std::size_t, const Self::Starts&, const Self::Indices&, const Self::Values&>())
+      .def(py::init<const Self::Values&>())
+      .def_property_readonly("rows", &Self::m)
+      .def_property_readonly("size", &Self::size)
+      .def("is_diagonal", &Self::is_diagonal)
+      .def("add_to", &Self::add_to)
       .def("is_finite", &Self::is_finite)
       .def("has_pattern_of", &Self::has_pattern_of)
       .def("coordinates", &Self::coordinates)

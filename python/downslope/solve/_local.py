@@ -88,17 +88,9 @@ class LocalSolver:
         is_small = x.size <= _MOST_SQP_VARIABLES and constraints.lower.size <= _MOST_SQP_ROWS
         if self.name == "sqp" or (self._chooses_loop and is_small):
             return solve_constrained(constraints, self._sqp_solvers(constraints), run)
-        new_method = self._new_method
         if self.name == "interior-point" or self._chooses_loop:
-            if not constraints.has_hessian_operator():
-                return self._solve_by_barrier(constraints, run)
-            if not self._chooses_loop:
-                raise ValueError(
-                    "method 'interior-point' factorizes the Hessians, so it takes no hessp or "
-                    "LinearOperator; give them as sparse matrices, or use method='auto'"
-                )
-            new_method = methods.choose("newton", self._objective.domain, None, None, {})
-        return solve_constrained(constraints, [_rounds(new_method)], run)
+            return self._solve_by_barrier(constraints, run)
+        return solve_constrained(constraints, [_rounds(self._new_method)], run)
 
     def _begin(self, x: Array) -> Constraints:
         self._constraints = Constraints(self._objective, self._stated, x, self._tolerance)

@@ -16,7 +16,6 @@ from downslope.solve._problem.arrays import dense
 from downslope.solve._problem.objective import NOISE_DEVIATIONS, Objective
 from downslope.solve._problem.point import Point
 from downslope.solve._problem.scales import estimate_scales, row_sizes
-from downslope.solve._problem.sparsity import is_operator
 
 # Where a constraint's gradient vanishes, its magnitude is this share of that at the start.
 _SHARE_OF_FIRST = 1e-4
@@ -145,18 +144,6 @@ class Constraints:
         """Whether the Jacobians are all that is given, and no noise has been measured."""
         has_rows = self.lower.size > 0 and not (self.differences_in_use or self.has_hessians)
         return has_rows and self.blocks[0][1].differences.deviations is None
-
-    def has_hessian_operator(self) -> bool:
-        """Whether any Hessian that the caller gives is known only by its products."""
-        x, objective = self.start.x, self.objective
-        if objective.has_hessian and (
-            (own := objective.given_hessian(x)) is None or is_operator(own)
-        ):
-            return True
-        given = (block for _, block in self.blocks if block.hess)
-        return any(
-            is_operator(block.given_hessian(x, np.ones(block.lower.size))) for block in given
-        )
 
     def values_at(self, x: Array) -> Array:
         return _stack([block.values(x) for _, block in self.blocks])

@@ -16,11 +16,10 @@ from downslope.solve._loops.judge import Judge, ScipyTolerances, has_goal
 from downslope.solve._methods.base import LOOSE_TOLERANCE, TIGHT_TOLERANCE
 from downslope.solve._methods.interior.barrier import FIRST_MU, Barrier
 from downslope.solve._methods.interior.form import StandardForm, pushed_start, variable_scales
-from downslope.solve._methods.saddle_point import SaddlePointMatrix
+from downslope.solve._methods.saddle_point import SaddlePoints
 from downslope.solve._problem.differences import EPS64
 from downslope.solve._problem.noise import generic_direction
 from downslope.solve._problem.point import Point
-from downslope.solve._problem.sparsity import sparse_rows
 from downslope.solve._tracking.result import Verdict
 from downslope.solve._tracking.run import Run
 
@@ -49,8 +48,10 @@ def _steepest(start: Evaluation) -> float:
     scales = variable_scales(objective)
     slope = _core.peak(start.own.gradient * scales)
     if slope < 1 and objective.has_hessian:
-        hessian = sparse_rows("the Hessian", objective.given_hessian(start.x))
-        slope = max(slope, min(_core.peak(hessian.row_sizes(start.x, scales)[0] * scales), 1))
+        bend = _core.peak(
+            objective.hessian(start.own)(scales * generic_direction(scales.size)) * scales
+        )
+        slope = max(slope, min(bend, 1))
     return slope
 
 
@@ -70,7 +71,7 @@ class _Loop:
         form = StandardForm(start, _steepest(start))
         root = math.sqrt(form.objective_scale)
         scales = np.append(form.column_scales * root, form.row_scales / root)
-        matrix = SaddlePointMatrix(scales, form.size)
+        matrix = SaddlePoints(scales, form.size)
         self.barrier = Barrier(form, matrix, form.first_iterate(start, push), mu, memory)
         self.barrier.estimate_multipliers()
         self._test = GradientTest(start.own)
@@ -195,11 +196,12 @@ class _Loop:
         """The limit of the iterates in place of the last one, if that is a solution too."""
         if self._run.exhausted() or (found := self.barrier.limit()) is None:
             return point
-        here = self._constraints.at(found[0])
+        here, multipliers = found
         if not (here.is_finite and here.has_sparse_derivatives()):
             return point
-        limit = self._point(here, found[1], 0.0)
-        is_level = limit.stationarity <= point.stationarity or self._holds(limit, TIGHT_TOLERANCE)
+        limit = self._point(here, multipliers, 0.0)
+        # The error of a secant model may spoil the gradient a little, and lose nothing in f.
+        is_level = limit.stationarity <= point.stationarity or self._holds(limit, LOOSE_TOLERANCE)
         margin = point.noise + point.gap
         if not (limit.is_feasible and is_level and limit.value <= point.value + margin):
             return point

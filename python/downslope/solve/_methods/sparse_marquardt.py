@@ -14,7 +14,7 @@ import numpy as np
 from downslope import _core
 from downslope._engine.checks import Array
 from downslope.solve._methods.conjugate_gradients import conjugate_gradients
-from downslope.solve._methods.saddle_point import SaddlePointMatrix
+from downslope.solve._methods.saddle_point import SparseSaddlePoint
 from downslope.solve._problem.arrays import Product
 from downslope.solve._problem.point import Point
 from downslope.solve._problem.residuals import ResidualPoint, Residuals
@@ -47,7 +47,7 @@ class SparseMarquardt:
     def __init__(self, problem: Residuals) -> None:
         self._problem, self._bounds = problem, problem.domain.box()
         self._remembered = np.zeros(problem.domain.size)
-        self._matrix: SaddlePointMatrix | None = None
+        self._matrix: SparseSaddlePoint | None = None
         self._most_products = 0  # Until the factorization's cost has been estimated.
         self.restart()
 
@@ -166,7 +166,7 @@ class SparseMarquardt:
         """Solves with [[λ·D², Jᵀ], [J, -I]], in which a dense row of J does no harm."""
         point, size = self._point, self._point.x.size
         count = point.residuals.size
-        matrix = self._matrix = self._matrix or SaddlePointMatrix(np.ones(size + count), size)
+        matrix = self._matrix = self._matrix or SparseSaddlePoint(np.ones(size + count), size)
         if not self._is_loaded:
             assert isinstance(point.products, _core.SparseRows)
             self._is_loaded = matrix.load({}, {0: point.products})

@@ -32,12 +32,8 @@ def sparse_rows(name: str, matrix: Any) -> _core.SparseRows:
     """A copy of a dense or sparse matrix, for the kernels."""
     if isinstance(matrix, _core.SparseRows):
         return matrix
-    if is_operator(matrix):
-        raise TypeError(f"{name} was a matrix at the start, and then a LinearOperator")
     if not is_sparse(matrix):
-        is_entry = matrix != 0
-        starts = np.append(0, np.count_nonzero(is_entry, axis=1).cumsum())
-        return _core.SparseRows(matrix.shape[1], starts, is_entry.nonzero()[1], matrix[is_entry])
+        return _core.SparseRows(matrix)
     if matrix.dtype.kind not in "biuf":
         raise TypeError(f"{name} must hold real numbers, not {matrix.dtype}")
     matrix = matrix.tocsr()

@@ -12,7 +12,7 @@ from downslope.solve._methods.interior.curvature import Curvature
 from downslope.solve._methods.interior.filter import Filter
 from downslope.solve._methods.interior.form import PENALTY, Iterate, StandardForm
 from downslope.solve._methods.interior.newton import NewtonSystem
-from downslope.solve._methods.saddle_point import SaddlePointMatrix
+from downslope.solve._methods.saddle_point import SaddlePoints
 from downslope.solve._problem.differences import EPS64
 from downslope.solve._problem.point import ROUNDING_UNITS
 
@@ -49,7 +49,7 @@ class Barrier:
     is_stuck = False  # Whether the last step was lost in rounding.
 
     def __init__(
-        self, form: StandardForm, matrix: SaddlePointMatrix, start: Iterate, mu: float, memory: int
+        self, form: StandardForm, matrix: SaddlePoints, start: Iterate, mu: float, memory: int
     ) -> None:
         self.form, self.iterate, self.mu = form, start, mu
         self._matrix, self._memory = matrix, memory
@@ -107,7 +107,7 @@ class Barrier:
 
     def step(self) -> bool:
         """Returns whether it has found one."""
-        return self._try_step() or (self.curvature.forget() and self._try_step())
+        return self._try_step() or (self.curvature.secants.forget() and self._try_step())
 
     def _try_step(self) -> bool:
         form, iterate, mu = self.form, self.iterate, self.mu
@@ -254,27 +254,28 @@ class Barrier:
         gap = _core.dot(z * is_own, self.iterate.gaps) / form.objective_scale
         return form.unscaled(multipliers), gap
 
-    def limit(self) -> tuple[Array, Array] | None:
-        """x and the stated multipliers after Newton's step for μ = 0, with exact zeros.
+    def limit(self) -> tuple[Evaluation, Array] | None:
+        """The point and the stated multipliers after Newton's step for μ = 0, with exact zeros.
 
         The shares of a gap and of its multiplier that this step leaves add up to 1, so they show
         which one vanishes in any units (Tapia's indicators; El-Bakry, Tapia and Zhang, 1994).
         """
-        form, iterate, domain = self.form, self.iterate, self.form.constraints.objective.domain
+        form, iterate = self.form, self.iterate
         if not iterate.gaps.size or (step := self._newton_step(self._lagrangian_gradient)) is None:
             return None
-        left, is_own = 1 + step.gaps / iterate.gaps, form.bounded < form.size
-        x = domain.nearest((iterate.variables + step.variables)[: form.size] * form.scales)
-        for side, bounds in zip((1, -1), domain.box(), strict=True):
-            held = form.bounded[is_own & (form.sides == side) & (left < _VANISHING)]
-            x[held] = bounds[held]
+        left = 1 + step.gaps / iterate.gaps
+        end = form.on_bounds(iterate, iterate.variables + step.variables, left < _VANISHING)
+        if end.evaluation.is_finite and not end.evaluation.is_feasible:
+            # The other variables make up for the last bit of the way to the bounds.
+            correction = self._system.solve(np.zeros(end.variables.size), end.residuals)[0]
+            end = form.on_bounds(iterate, end.variables + correction, left < _VANISHING)
         z = np.where(1 - left < _VANISHING, 0, self.bound_multipliers * (1 - left))
         changes = form.unscaled(step.multipliers)
         changes[form.rows] = 0
-        return x, self.stated_multipliers(z)[0] + changes
+        return end.evaluation, self.stated_multipliers(z)[0] + changes
 
     def is_at_saddle(self) -> bool:
-        if not (self.curvature.is_exact and self._system.shift):
+        if self.curvature.operators or not (self.curvature.is_exact and self._system.shift):
             return False
         curvatures = self.form.curvatures(self.iterate, self.bound_multipliers)
         is_finite = self._system.load(self.iterate, self.multipliers)

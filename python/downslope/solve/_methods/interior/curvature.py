@@ -1,7 +1,7 @@
-"""The Hessian of the Lagrangian: the parts that the caller gives, and L-BFGS for the rest."""
+"""The Hessian of the Lagrangian: the parts that the caller gives, and a secant model of the rest."""
 
 from collections import deque
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -9,12 +9,17 @@ from downslope import _core
 from downslope._engine.checks import Array
 from downslope.solve._constraints.stacked import Evaluation
 from downslope.solve._methods.interior.form import StandardForm
-from downslope.solve._problem.sparsity import sparse_rows
+from downslope.solve._problem.arrays import Product, matrix_product
+from downslope.solve._problem.sparsity import is_operator, sparse_rows
 
 # A pair is kept if the cosine between s and y exceeds this. Otherwise the function is not convex
-# along the step, and the model's multiple of the identity falls by the second number.
+# along the step, and the model's diagonal falls by the second number.
 _LEAST_COSINE, _FLATTENING = 1e-8, 0.2
-_MULTIPLES = 1e-10, 1e10  # The range of that multiple.
+_CURVATURES = 1e-10, 1e10  # The range of that diagonal.
+# The model is the diagonal of the quotients yᵢ / sᵢ, as suits a sum of terms in one variable each,
+# while the last such diagonal predicts y with at most this share of the error of L-BFGS's own.
+_SEPARABLE = 0.5
+_PROBES = 2  # Products from which the lengths of an operator's rows are estimated.
 
 
 class LowRank(NamedTuple):
@@ -24,38 +29,93 @@ class LowRank(NamedTuple):
     middle: Array
 
 
+class Secants:
+    """L-BFGS, as a diagonal and a term of low rank."""
+
+    def __init__(self, memory: int, first: float) -> None:
+        self._pairs: deque[tuple[Array, Array]] = deque(maxlen=memory)
+        self._first = first
+        self.forget()
+
+    def forget(self) -> bool:
+        """Returns whether there was anything to forget."""
+        had_pairs, self._multiple, self._is_separable = bool(self._pairs), self._first, False
+        self._quotients: Array | None = None
+        self._pairs.clear()
+        return had_pairs
+
+    @property
+    def diagonal(self) -> Any:
+        return self._quotients if self._is_separable else self._multiple
+
+    def learn(self, step: Array, change: Array) -> None:
+        length, product = _core.distance(step), _core.dot(step, change)
+        if not length:
+            return
+        if not product > _LEAST_COSINE * length * _core.distance(change):
+            flatter = _FLATTENING * self._multiple
+            self.forget()
+            self._multiple = flatter
+            return
+        self._pairs.append((step / length, change / length))
+        self._multiple = float(np.clip(product / length / length, *_CURVATURES))
+        if (earlier := self._quotients) is not None:
+            errors = [_core.distance(change, guess * step) for guess in (earlier, self._multiple)]
+            self._is_separable = errors[0] < _SEPARABLE * errors[1]
+        quotients = change / step
+        is_sound = (quotients >= 0) & (quotients < np.inf)
+        self._quotients = np.where(
+            is_sound, quotients, self._multiple if earlier is None else earlier
+        )
+
+    def low_rank(self) -> LowRank | None:
+        if self._is_separable or not self._pairs:
+            return None
+        steps, changes = (np.array(vectors) for vectors in zip(*self._pairs, strict=True))
+        products, scaled = steps @ changes.T, self._multiple * steps
+        below = np.tril(products, -1)
+        middle = np.block([[scaled @ steps.T, below], [below.T, -np.diag(products.diagonal())]])
+        return LowRank(np.concatenate([scaled, changes]), middle)
+
+
 class Curvature:
     def __init__(self, form: StandardForm, memory: int) -> None:
         self._form, objective = form, form.constraints.objective
         self._has_objective = form.has_objective and objective.has_hessian
         self._lacks_objective = form.has_objective and not objective.has_hessian
         curved = [(rows, block) for rows, block in form.constraints.blocks if not block.is_linear]
-        self._given = [(rows, block) for rows, block in curved if block.hess]
+        self._given = [(rows, b) for rows, b in curved if b.hess and rows.stop > rows.start]
         self._is_lacking = np.zeros(form.row_scales.size, bool)
         for rows, block in curved:
             self._is_lacking[rows] = block.hess is None
         self.is_exact = not (self._lacks_objective or self._is_lacking.any())
-        self._pairs: deque[tuple[Array, Array]] = deque(maxlen=memory)
-        self.multiple = 0.0
-        self.forget()
-
-    def forget(self) -> bool:
-        """Returns whether there was anything to forget."""
-        had_pairs, self.multiple = bool(self._pairs), float(self._lacks_objective)
-        self._pairs.clear()
-        return had_pairs
+        self.secants = Secants(memory, float(self._lacks_objective))
+        self.operators: list[Product] = []
 
     def matrices(self, here: Evaluation, multipliers: Array) -> dict[int, _core.SparseRows]:
-        """The caller's, in the caller's units."""
+        """The caller's, in the caller's units. Those known only by products go to `operators`."""
         weights, objective = self._form.unscaled(multipliers), here.constraints.objective
         found = {
-            rows.start: block.given_hessian(here.x, weights[rows])
-            for rows, block in self._given
-            if rows.stop > rows.start
+            rows.start: block.given_hessian(here.x, weights[rows]) for rows, block in self._given
         }
-        if self._has_objective:
-            found[-1] = objective.given_hessian(here.x)
+        self.operators = []
+        if self._has_objective and (own := objective.given_hessian(here.x)) is not None:
+            found[-1] = own
+        elif self._has_objective:
+            self.operators.append(objective.hessian(here.own))
+        for key in [key for key, matrix in found.items() if is_operator(matrix)]:
+            self.operators.append(matrix_product("a Hessian", found.pop(key), here.x.size))
         return {key: sparse_rows("a Hessian", matrix) for key, matrix in found.items()}
+
+    def operators_times(self, vector: Array) -> Array:
+        scales = self._form.column_scales
+        image = sum(product(vector * scales) for product in self.operators)
+        return np.asarray(image * scales * self._form.objective_scale)
+
+    def operators_diagonal(self) -> Array:
+        """For a preconditioner. It is exact where they are diagonal."""
+        signs = np.random.default_rng(0).choice([-1.0, 1.0], (_PROBES, self._form.size))
+        return np.asarray(sum(np.abs(self.operators_times(probe)) for probe in signs) / _PROBES)
 
     def learn(self, old: Evaluation, new: Evaluation, multipliers: Array) -> None:
         if self.is_exact:
@@ -66,20 +126,4 @@ class Curvature:
         if self._is_lacking.any():
             weights = multipliers * form.row_scales * self._is_lacking
             change += new.transposed_times(weights) - old.transposed_times(weights)
-        step, change = (new.x - old.x) / form.scales, change * form.column_scales
-        length, product = _core.distance(step), _core.dot(step, change)
-        if product > _LEAST_COSINE * length * _core.distance(change):
-            self._pairs.append((step / length, change / length))
-            self.multiple = float(np.clip(product / length / length, *_MULTIPLES))
-        elif length:
-            self._pairs.clear()
-            self.multiple *= _FLATTENING
-
-    def low_rank(self) -> LowRank | None:
-        if not self._pairs:
-            return None
-        steps, changes = (np.array(vectors) for vectors in zip(*self._pairs, strict=True))
-        products, scaled = steps @ changes.T, self.multiple * steps
-        below = np.tril(products, -1)
-        middle = np.block([[scaled @ steps.T, below], [below.T, -np.diag(products.diagonal())]])
-        return LowRank(np.concatenate([scaled, changes]), middle)
+        self.secants.learn((new.x - old.x) / form.scales, change * form.column_scales)

@@ -140,6 +140,16 @@ class StandardForm:
         variables = _core.combine(1, iterate.variables, length, step)
         return self.iterate(variables, _core.combine(1, iterate.gaps, length, gap_steps))
 
+    def on_bounds(self, near: Iterate, variables: Array, is_reached: Array) -> Iterate:
+        """With the variables exactly on these bounds. It keeps the gaps of the iterate `near`."""
+        domain, held = self.constraints.objective.domain, self.bounded[is_reached]
+        variables[held] = self._bounds[is_reached]
+        x = domain.nearest(variables[: self.size] * self.scales)
+        for side, bounds in zip((1, -1), domain.box(), strict=True):  # The scales may round them.
+            own = held[(held < self.size) & (self.sides[is_reached] == side)]
+            x[own] = bounds[own]
+        return self.iterate(variables, near.gaps, self.constraints.at(x))
+
     def gradient(self, iterate: Iterate) -> Array:
         """Of the cost."""
         if self.has_objective:

@@ -2,6 +2,7 @@
 
 The extra variables are eliminated, which leaves a diagonal below the Jacobian. The factorization
 does not pivot, so it is that of a slightly regularized matrix, and GMRES removes the difference.
+A Hessian that is only an operator has a diagonal in its place there.
 """
 
 import functools
@@ -13,7 +14,7 @@ from downslope import _core
 from downslope._engine.checks import Array
 from downslope.solve._methods.interior.curvature import Curvature
 from downslope.solve._methods.interior.form import Iterate, StandardForm
-from downslope.solve._methods.saddle_point import SaddlePointMatrix
+from downslope.solve._methods.saddle_point import SaddlePoints
 
 # A pivot of this size costs the others about as many digits as it changes the matrix by.
 _REGULARIZATION = 1e-9
@@ -30,6 +31,9 @@ _AIMED_RESIDUAL, _USABLE_RESIDUAL, _LAST_RESORT = 1e-9, 1e-5, 0.1
 # Plain refinement goes on while each pass reduces the residual to this share. GMRES then gets one
 # cycle of this length.
 _GOOD_PASS, _GMRES_STEPS = 1e-2, 20
+# With a diagonal in place of operators, it has the real work: so many steps in so many cycles, for
+# this relative residual.
+_GMRES_FOR_OPERATORS, _AIM_FOR_OPERATORS = (60, 10), 1e-6
 
 
 def _regularization(counts: tuple[int, int], balance: float) -> tuple[Array, Array]:
@@ -41,8 +45,8 @@ def _regularization(counts: tuple[int, int], balance: float) -> tuple[Array, Arr
 class NewtonSystem:
     shift = 0.0  # That of the last step.
 
-    def __init__(self, form: StandardForm, matrix: SaddlePointMatrix, curvature: Curvature) -> None:
-        self._form, self._matrix, self._curvature = form, matrix, curvature
+    def __init__(self, form: StandardForm, matrices: SaddlePoints, curvature: Curvature) -> None:
+        self._form, self._matrices, self._curvature = form, matrices, curvature
         self._last_shift = 0.0
         self._balance, counts = _BALANCES[0], (form.size, form.row_scales.size)
         self._regularization = functools.lru_cache(1)(functools.partial(_regularization, counts))
@@ -50,7 +54,10 @@ class NewtonSystem:
     def load(self, iterate: Iterate, multipliers: Array) -> bool:
         here = iterate.evaluation
         jacobians = {rows.start: matrix for rows, matrix in here.sparse_pieces}
-        return self._matrix.load(self._curvature.matrices(here, multipliers), jacobians)
+        hessians = self._curvature.matrices(here, multipliers)
+        self._matrix = self._matrices.suited_to(hessians, jacobians)
+        self._stand_in = self._curvature.operators_diagonal() if self._curvature.operators else None
+        return self._matrix.load(hessians, jacobians)
 
     def least_squares_multipliers(self, iterate: Iterate, gradient: Array) -> Array | None:
         """Those that cancel most of the gradient (equation 36)."""
@@ -59,6 +66,7 @@ class NewtonSystem:
         if not (count and self.load(iterate, np.ones(count))):
             return None
         self._matrix.clear_hessian()
+        self._stand_in = None
         if not self.factorize(np.ones(gradient.size), has_model=False):
             return None
         return self.solve(gradient, np.zeros(count))[1]
@@ -85,6 +93,8 @@ class NewtonSystem:
     def _step_if_convex(
         self, curvatures: Array, gradient: Array, residuals: Array
     ) -> tuple[Array, Array] | None:
+        if self._stand_in is not None:
+            return self._step_if_curved_upwards(curvatures, gradient, residuals)
         first = self._balance
         for self._balance in sorted(_BALANCES, key=first.__ne__):
             if self.factorize(curvatures):
@@ -101,6 +111,18 @@ class NewtonSystem:
         is_usable = error <= (_LAST_RESORT if self.shift else _USABLE_RESIDUAL)
         return (step, multipliers) if is_usable else None
 
+    def _step_if_curved_upwards(
+        self, curvatures: Array, gradient: Array, residuals: Array
+    ) -> tuple[Array, Array] | None:
+        """Operators have no inertia to read, so the step is tested (Chiang and Zavala, 2016)."""
+        if not self.factorize(curvatures):
+            return None
+        size = self._form.size
+        step, multipliers, error = self.solve(gradient, residuals)
+        image = self._times(np.concatenate([step[:size], np.zeros(multipliers.size)]))
+        curvature = _core.dot(step[:size], image[:size]) + step[size:] ** 2 @ curvatures[size:]
+        return (step, multipliers) if error <= _LAST_RESORT and curvature >= 0 else None
+
     def is_at_saddle(self, curvatures: Array) -> bool:
         """Whether the Hessian that has been loaded curves clearly downwards on the constraints."""
         return bool(self.shift) and not self.factorize(curvatures + _FIRST_SHIFT)
@@ -109,22 +131,23 @@ class NewtonSystem:
         """Returns whether the inertia is that of a minimum."""
         form, matrix, size = self._form, self._matrix, self._form.size
         self._compliances = 1 / curvatures[size:]
-        own = curvatures[:size] + self._curvature.multiple * has_model
+        own = curvatures[:size] + self._curvature.secants.diagonal * has_model
         diagonal = np.concatenate([own, -form.by_row(self._compliances)])
         units, regularization = self._regularization(self._balance)
+        if self._stand_in is not None:
+            regularization = regularization + np.pad(self._stand_in, (0, diagonal.size - size))
         if not matrix.factorize(diagonal + regularization):
             return False
         self._diagonal = matrix.diagonal - regularization
-        self._weights = 1 / np.sqrt(np.maximum(np.abs(self._diagonal), units))
-        self._low_rank = self._curvature.low_rank() if has_model else None
+        self._weights = 1 / np.sqrt(np.maximum(np.abs(matrix.diagonal), units))
+        self._low_rank = self._curvature.secants.low_rank() if has_model else None
         if self._low_rank is not None:  # By the formula of Sherman, Morrison and Woodbury.
             rows, middle = self._low_rank
-            zeros = np.zeros(diagonal.size - size)
-            self._images = np.array([matrix.solve(np.concatenate([row, zeros])) for row in rows])
+            self._images = matrix.solve(np.pad(rows, ((0, 0), (0, diagonal.size - size))))
             try:
                 self._inverses = np.linalg.inv([middle, middle - self._images[:, :size] @ rows.T])
             except np.linalg.LinAlgError:
-                return self._curvature.forget() and self.factorize(curvatures)
+                return self._curvature.secants.forget() and self.factorize(curvatures)
         return True
 
     def solve(self, gradient: Array, residuals: Array) -> tuple[Array, Array, float]:
@@ -142,6 +165,8 @@ class NewtonSystem:
         if self._low_rank is not None:
             rows, size = self._low_rank.rows, self._form.size
             image[:size] -= self._inverses[0] @ (rows @ vector[:size]) @ rows
+        if self._stand_in is not None:
+            image[: self._form.size] += self._curvature.operators_times(vector[: self._form.size])
         return np.asarray(image)
 
     def _solve_roughly(self, right_side: Array) -> Array:
@@ -162,14 +187,16 @@ class NewtonSystem:
             left = right_side - self._times(better)
             return better, left, _core.distance(weights * left) / unit
 
-        while error > _AIMED_RESIDUAL:
+        aim = _AIMED_RESIDUAL if self._stand_in is None else _AIM_FOR_OPERATORS
+        while error > aim:
             before, found = error, corrected(residual)
-            if found[2] < error:
+            # The first pass always counts, since it meets the constraints' equations.
+            if found[2] < error or residual is right_side:
                 solution, residual, error = found
             if not error < _GOOD_PASS * before:
                 break
-        if error > _AIMED_RESIDUAL:
-            found = corrected(self._gmres(residual, _AIMED_RESIDUAL / error))
+        if error > aim:
+            found = corrected(self._gmres(residual, aim / error))
             if found[2] < error:
                 solution, residual, error = found
         return solution, error
@@ -184,5 +211,6 @@ class NewtonSystem:
             lambda v: weights * self._times(self._solve_roughly(v / weights)),
             dtype=np.float64,
         )
-        found, _ = gmres(operator, weights * residual, rtol=share, restart=_GMRES_STEPS, maxiter=1)
+        steps, cycles = (_GMRES_STEPS, 1) if self._stand_in is None else _GMRES_FOR_OPERATORS
+        found, _ = gmres(operator, weights * residual, rtol=share, restart=steps, maxiter=cycles)
         return np.asarray(found / weights)
