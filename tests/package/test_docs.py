@@ -37,6 +37,7 @@ def test_links(page):
     ("name", "expected"),
     [
         ("compare", r"AdamW +0\.\d+ +0\.5\d+ +300 .*1\.00×\nSOAP +0\.\d+ +0\.5"),
+        ("control", r"conditions hold.*\n6,003 variables, \d\d iterations, effort 0\.732"),
         ("digits", r"(?s)ISA: .*threads: (.*9[6-9]\.\d% +\d+ µs){6}"),
         ("jax_model", r"held-out accuracy 9[6-9]\.\d%"),
         ("lasso_path", r"alpha 0\.0\d+ keeps [7-9] of 10 features"),

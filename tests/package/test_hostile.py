@@ -173,7 +173,7 @@ def test_minimize(seed):
                 fun,
                 hostile(rng, shape),
                 jac=True,
-                method=pick(rng, [*LOCAL_METHODS, "auto", "auto", "sqp"]),
+                method=pick(rng, [*LOCAL_METHODS, "auto", "auto", "sqp", "interior-point"]),
                 project=some_set(rng, shape) if rng.random() < 0.3 else None,
                 l1=pick(rng, [0, 0, 0, 0.1]),
                 line_search=pick(rng, [None] * 8 + ["armijo", "goldstein", "wolfe", "exact"]),
@@ -221,6 +221,59 @@ def test_fits(seed, isa):
 
 
 @seeds
+@pytest.mark.filterwarnings("ignore")
+def test_sparse_derivatives(seed):
+    rng, ran = np.random.default_rng(seed), 0
+
+    def spoiled(matrix):
+        matrix = sparse.csr_array(matrix, copy=True)
+        if matrix.nnz and (fault := rng.random()) < 0.05:
+            matrix.data[-1] = pick(rng, EXTREMES)
+        elif matrix.nnz and fault < 0.1:
+            pick(rng, [matrix.indices, matrix.indptr])[-1] = pick(rng, [-1, 0, 1, 2**31 - 1])
+        elif matrix.nnz and fault < 0.3:
+            matrix = pick(rng, [sparse.csc_matrix, sparse.coo_array, sparse.csr_array.toarray])(
+                matrix
+            )
+        return matrix
+
+    for _ in range(60):
+        count, size = pick(rng, [1, 3, 130]), pick(rng, [1, 4, 110])
+        matrix = sparse.random_array(
+            (count, size), density=pick(rng, [0, 0.03, 0.5]), random_state=rng
+        )
+        matrix, bounds = (
+            matrix * pick(rng, [1, 1, 1e-200, 1e200]),
+            pick(rng, [(0, 0), (-1, 2), (0, np.inf)]),
+        )
+
+        def values(x, matrix=matrix, bounds=bounds):
+            assert np.all((bounds[0] <= x) & (x <= bounds[1]))
+            return matrix @ x - 0.1
+
+        with refusing_clearly():
+            given = pick(
+                rng, [{"jac": lambda x, m=matrix: spoiled(m)}, {"jac_sparsity": spoiled(matrix)}]
+            )
+            if rng.random() < 0.5:
+                result = ds.least_squares(values, np.ones(size), bounds=bounds, max_iter=5, **given)
+            else:
+                result = ds.minimize(
+                    lambda x: (x @ x / 2, x),
+                    np.ones(size),
+                    method="interior-point",
+                    jac=True,
+                    hess=pick(rng, [None, lambda x: spoiled(sparse.eye_array(x.size))]),
+                    bounds=[bounds],
+                    constraints=pick(rng, [ds.Inequality, ds.Equality])(values, **given),
+                    max_iter=10,
+                )
+            ran += 1
+            assert np.isfinite(result.x).all()
+    assert ran > 30
+
+
+@seeds
 def test_minimize_solves_every_problem_whose_only_oddity_is_its_start(seed):
     """The least of ‖x - 1‖² under one linear constraint has a closed form."""
     rng = np.random.default_rng(seed)
@@ -235,7 +288,7 @@ def test_minimize_solves_every_problem_whose_only_oddity_is_its_start(seed):
             lambda x: (np.sum((x - 1) ** 2), 2 * (x - 1)),
             start,
             jac=True,
-            method=pick(rng, ["auto", "lbfgs", "cg", "newton", "sqp"]),
+            method=pick(rng, ["auto", "lbfgs", "cg", "newton", "sqp", "interior-point"]),
             constraints=kind(lambda x, total=total: x.sum() - total, np.ones_like) if kind else (),
         )
         share = total / np.prod(shape)

@@ -1,4 +1,4 @@
-"""SQP and the augmented Lagrangian."""
+"""What SQP, the interior-point method and the augmented Lagrangian must all do."""
 
 import numpy as np
 import portfolio
@@ -13,13 +13,20 @@ import downslope as ds
 from classical_problems import CONSTRAINED
 from downslope import _core
 
-both_methods = pytest.mark.parametrize("method", ["sqp", "lbfgs"])
+all_methods = pytest.mark.parametrize("method", ["sqp", "interior-point", "lbfgs"])
 
 
 @pytest.mark.parametrize("name", CONSTRAINED)
 @pytest.mark.parametrize(
     "keywords",
-    [{"method": "sqp"}, {"derivatives": False}, {"method": "lbfgs"}, {"method": "newton"}],
+    [
+        {"method": "sqp"},
+        {"derivatives": False},
+        {"method": "lbfgs"},
+        {"method": "newton"},
+        {"method": "interior-point"},
+        {"method": "interior-point", "derivatives": False},
+    ],
     ids=str,
 )
 def test_published_optima(name, keywords):
@@ -31,7 +38,7 @@ def test_published_optima(name, keywords):
 @pytest.mark.parametrize(
     ("name", "expected"), [("35", [2 / 9]), ("43", [1, 0, 2]), ("37", [144, 0])]
 )
-@both_methods
+@all_methods
 def test_known_multipliers(name, expected, method):
     result = CONSTRAINED[name].solve(method=method)
     assert_allclose(result.multipliers[0], expected, rtol=1e-6)
@@ -41,7 +48,7 @@ def test_known_multipliers(name, expected, method):
 
 @pytest.mark.parametrize("seed", range(8))
 @pytest.mark.parametrize("form", [np.asarray, sparse.csr_array, sparse.coo_matrix])
-@both_methods
+@all_methods
 def test_a_linear_program_and_its_dual(seed, form, method):
     rng = np.random.default_rng(seed)
     inside, cost = rng.random(12), rng.random(12) - 0.3
@@ -75,7 +82,7 @@ def test_each_method_inside(method):
 
 @pytest.mark.parametrize("objective", [1e-8, 1, 1e8])
 @pytest.mark.parametrize("constraint", [1e-10, 1, 1e8])
-@both_methods
+@all_methods
 def test_units_do_not_matter(objective, constraint, method):
     disc = ds.Inequality(lambda x: constraint * (x @ x - 2))
     result = ds.minimize(lambda x: objective * x.sum(), [0, 0], (), method, constraints=disc)
@@ -96,13 +103,15 @@ def test_units_do_not_matter(objective, constraint, method):
     ],
 )
 @pytest.mark.parametrize("rule", [None, ds.stop.TargetValue(100), ds.stop.ObjectiveChange(1e-3)])
-def test_infeasible(keywords, rule):
-    result = ds.minimize(lambda x: x @ x, [0.0], stop=rule, **keywords)
+@pytest.mark.parametrize("method", ["auto", "interior-point"])
+def test_infeasible(keywords, rule, method):
+    method = "auto" if isinstance(keywords.get("project"), ds.sets.L2Ball) else method
+    result = ds.minimize(lambda x: x @ x, [0.0], (), method, stop=rule, **keywords)
     assert (result.success, result.status) == (False, ds.Status.INFEASIBLE)
     assert result.kkt.feasibility > 4e-4
 
 
-@both_methods
+@all_methods
 def test_other_failures(method):
     line = ds.Equality(lambda x: x[0] - x[1])
     assert ds.minimize(sum, [0, 0], (), method, constraints=line).status is ds.Status.DIVERGED
@@ -115,14 +124,17 @@ def test_other_failures(method):
     assert result.status is ds.Status.WRONG_GRADIENT
 
 
-def test_inactive_empty_and_matrix_valued_constraints():
+@pytest.mark.parametrize("method", ["auto", "interior-point"])
+def test_inactive_empty_and_matrix_valued_constraints(method):
     target = np.array([[1.0, -2], [3, 0.5]])
     constraints = [
         ds.Inequality(lambda x: x - 1.5),
         ds.Inequality(lambda x: x.sum() - 50, np.ones_like),
         ds.Equality(lambda x: []),
     ]
-    result = ds.minimize(lambda x: np.sum((x - target) ** 2), 0 * target, constraints=constraints)
+    result = ds.minimize(
+        lambda x: np.sum((x - target) ** 2), 0 * target, (), method, constraints=constraints
+    )
     assert_allclose(result.x, np.minimum(target, 1.5), atol=1e-7)
     assert_allclose(result.multipliers[0], [[0, 0], [3, 0]], atol=1e-6)
     assert [m.tolist() for m in result.multipliers[1:]] == [[0], []]
@@ -150,7 +162,7 @@ def test_the_portfolio_example_agrees_with_slsqp(target):
     assert_allclose(result.x, exact.x, atol=1e-5)
 
 
-@both_methods
+@all_methods
 @pytest.mark.parametrize("jac", [None, np.ones_like])
 def test_a_feasible_start_is_not_called_infeasible(method, jac):
     hyperbola, quadrant = ds.Inequality(lambda x: 1 - x[0] * x[1]), ds.sets.NonNegative()
@@ -159,7 +171,7 @@ def test_a_feasible_start_is_not_called_infeasible(method, jac):
     assert_allclose(result.x, 1, atol=1e-6)
 
 
-@both_methods
+@all_methods
 def test_a_huge_variable_loosens_no_other_constraint(method):
     result = ds.minimize(
         lambda v: v[0] ** 2 + v[1] ** 2 + (v[2] / 1e14 - 1) ** 2,
@@ -185,7 +197,7 @@ def test_the_least_tin_can_takes_about_as_many_calls_as_slsqp():
     assert ours.nfev <= 60
 
 
-@both_methods
+@all_methods
 @pytest.mark.parametrize("name", ["43", "100"])
 def test_no_run_ends_above_a_feasible_point_that_it_saw(method, name):
     problem = CONSTRAINED[name]
@@ -235,9 +247,10 @@ def test_exact_hessians_save_iterations():
     assert exact.nit < learned.nit / 2
 
 
-def test_a_constraint_that_is_stated_twice():
+@pytest.mark.parametrize("method", ["sqp", "interior-point"])
+def test_a_constraint_that_is_stated_twice(method):
     twice = [ds.Equality(lambda x: x @ x - 2), ds.Equality(lambda x: 3 * (x @ x) - 6)]
-    result = ds.minimize(np.sum, [0.3, -1], method="sqp", constraints=twice)
+    result = ds.minimize(np.sum, [0.3, -1], method=method, constraints=twice)
     assert result.success
     assert_allclose(result.x, -1, atol=1e-6)
     assert_allclose(result.multipliers[0] + 3 * result.multipliers[1], 0.5, rtol=1e-5)
@@ -251,13 +264,15 @@ def test_sqp_leaves_a_saddle_that_symmetry_leads_to():
     assert (result.success, result.fun) == (True, pytest.approx(-3))
 
 
-def test_a_large_sparse_problem_stays_sparse():
+@pytest.mark.parametrize("method", ["auto", "lbfgs"])
+def test_a_large_sparse_problem_stays_sparse(method):
     size = 20_000
     rises = sparse.eye_array(size - 1, size, k=1) - sparse.eye_array(size - 1, size)
     target = np.arange(size) + 2.0 * (-1) ** np.arange(size)
     result = ds.minimize(
         lambda x: (np.sum((x - target) ** 2), 2 * (x - target)),
         target,
+        method=method,
         jac=True,
         constraints=optimize.LinearConstraint(rises, 0),
     )

@@ -161,7 +161,7 @@ def test_standard_errors_are_those_of_statsmodels(derivatives):
     assert_allclose(np.sqrt(np.diag(result.covariance())), expected.bse, rtol=1e-4)
 
 
-@pytest.mark.parametrize("method", ["sqp", "lbfgs"])
+@pytest.mark.parametrize("method", ["sqp", "interior-point", "lbfgs"])
 def test_covariance_on_the_space_that_constraints_leave_free(method):
     counts = np.array([30.0, 50, 20])
     shares = ds.minimize(

@@ -16,7 +16,7 @@ def test_a_narrow_dip_far_from_zero(offset):
     assert result.fun == pytest.approx(offset - 1, abs=1e-10)
 
 
-@pytest.mark.parametrize("method", ["lbfgs", "cg", "newton", "sqp"])
+@pytest.mark.parametrize("method", ["lbfgs", "cg", "newton", "sqp", "interior-point"])
 @pytest.mark.parametrize("jac", [False, True])
 @pytest.mark.parametrize("stated", [False, True])
 def test_variables_of_very_different_sizes(method, jac, stated):

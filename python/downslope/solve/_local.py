@@ -12,6 +12,7 @@ from downslope.solve._loops.constrained import (
     Solver,
     better_feasible_point,
     solve_constrained,
+    with_second_try,
     without_multipliers,
 )
 from downslope.solve._loops.descend import solve_unconstrained
@@ -30,6 +31,9 @@ _FEASIBILITY_TOL = 1e-8
 # An iteration of SQP costs about n²·(n + m) operations, which is some milliseconds at these sizes.
 _MOST_SQP_VARIABLES, _MOST_SQP_ROWS = 300, 2000
 _BARRIER_MEMORY = 10  # Each of L-BFGS's pairs costs the interior-point method two solves a step.
+# The augmented Lagrangian's iterations after the interior-point method has failed. They take about as
+# long as a hundred of that method's.
+_SECOND_TRY = 1000
 _OWN_LOOPS = ("sqp", "interior-point")
 
 
@@ -109,6 +113,10 @@ class LocalSolver:
             constraints = self._begin(inside_bounds(constraints, start.x))
             constraints.start.sparse_pieces  # noqa: B018
         solver = functools.partial(solve_by_barrier, self._memory, self._tolerances)
+        if self._chooses_loop:
+            solver = functools.partial(
+                with_second_try, solver, _rounds(self._new_method), _SECOND_TRY
+            )
         return solve_constrained(constraints, [solver], run)
 
     def latest(self) -> Point | None:

@@ -10,7 +10,7 @@ from downslope.solve._constraints.stated import Interval, _Constraint
 from downslope.solve._problem.arrays import FLOAT64, square_matrix
 from downslope.solve._problem.differences import Differences, function_or_scheme
 from downslope.solve._problem.objective import Objective, complex_values
-from downslope.solve._problem.sparsity import Pattern, check_dense_size, sparse_rows
+from downslope.solve._problem.sparsity import Pattern, as_csr, check_dense_size, sparse_rows
 
 _REMEDY = (
     "give a jac that returns a sparse matrix, or its pattern as jac_sparsity "
@@ -83,7 +83,7 @@ class Block:
                 return matrix[None]
         name = f"the Jacobian of {self._name}"
         if hasattr(matrix, "tocsr"):
-            matrix = matrix.tocsr()
+            matrix = as_csr(name, matrix)
         else:
             matrix = real_array(name, matrix)
             nested = matrix.shape == (*self.shape, *self._objective.domain.shape)

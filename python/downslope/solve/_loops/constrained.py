@@ -72,6 +72,29 @@ def solve_constrained(
     return point, verdict
 
 
+def with_second_try(
+    first: Solver, second: Solver, most_iterations: int, start: Evaluation, run: Run
+) -> tuple[Point, Verdict]:
+    """The second solver gets so many iterations, and a failure of its own changes nothing."""
+    point, verdict = first(start, run)
+    if verdict not in (verdicts.STALLED, verdicts.INFEASIBLE) or run.exhausted():
+        return point, verdict
+    constraints, limit = start.constraints, run.max_iter
+    constraints.measure(start := constraints.incumbent or start)
+    run.max_iter = min(limit - 1, run.nit + most_iterations)
+    try:
+        other = second(start, run)
+    finally:
+        run.max_iter = limit
+    if other[1].success or other[1].status in (Status.TIME_LIMIT, Status.CALLBACK):
+        return other
+    assert isinstance(point, LagrangianPoint)
+    constraints.measure(point.evaluation)
+    if not run.exhausted():
+        run.observe(point)  # So the history ends with the point that is returned.
+    return point, verdict
+
+
 def _solve_until_best(
     solver: Solver, start: Evaluation, test: GradientTest, run: Run
 ) -> tuple[Point, Verdict]:

@@ -39,13 +39,12 @@ _SADDLE_STEP = 1e-2  # Of each variable's size, in a direction without any symme
 
 
 def inside_bounds(constraints: Constraints, x: Array) -> Array:
-    return pushed_start(constraints.objective, x, _COLD[1])
+    return pushed_start(constraints.objective, x, variable_scales(constraints.start), _COLD[1])
 
 
-def _steepest(start: Evaluation) -> float:
+def _steepest(start: Evaluation, scales: Array) -> float:
     """The objective's slope over a scale, or what its curvature makes of that."""
     objective = start.constraints.objective
-    scales = variable_scales(objective)
     slope = _core.peak(start.own.gradient * scales)
     if slope < 1 and objective.has_hessian:
         bend = _core.peak(
@@ -61,6 +60,7 @@ class _Loop:
     def __init__(
         self,
         start: Evaluation,
+        scales: Array,
         run: Run,
         memory: int,
         tolerances: ScipyTolerances | None,
@@ -68,10 +68,11 @@ class _Loop:
     ) -> None:
         self._constraints, self._run, (mu, push) = start.constraints, run, settings
         self._constraints.measure(start)
-        form = StandardForm(start, _steepest(start))
+        form = StandardForm(start, scales, _steepest(start, scales))
         root = math.sqrt(form.objective_scale)
-        scales = np.append(form.column_scales * root, form.row_scales / root)
-        matrix = SaddlePoints(scales, form.size)
+        matrix = SaddlePoints(
+            np.append(form.column_scales * root, form.row_scales / root), form.size
+        )
         self.barrier = Barrier(form, matrix, form.first_iterate(start, push), mu, memory)
         self.barrier.estimate_multipliers()
         self._test = GradientTest(start.own)
@@ -117,8 +118,7 @@ class _Loop:
                 return point, verdicts.OPTIMAL
             if verdict := run.exhausted():
                 break
-            is_slow = judge.has_crawled() and point.is_feasible
-            if is_slow and (verdict := diagnosis.roughness(point, test)):
+            if judge.has_crawled() and (verdict := self._crawl_verdict(point)):
                 break
             mu = barrier.mu
             barrier.lower_mu(self._least_mu(point.evaluation), TIGHT_TOLERANCE)
@@ -136,11 +136,18 @@ class _Loop:
             verdict = run.observe(point)
         return point, verdict
 
+    def _crawl_verdict(self, point: LagrangianPoint) -> Verdict | None:
+        if diagnosis.gradient_is_wrong(point, self._test):
+            return verdicts.WRONG_GRADIENT
+        return diagnosis.roughness(point, self._test) if point.is_feasible else None
+
     def _after_stall(self, point: LagrangianPoint) -> tuple[LagrangianPoint, Verdict | None]:
         barrier, here, was_idle = self.barrier, point.evaluation, self._judge.is_idle
         if self._holds(point, LOOSE_TOLERANCE):
             return point, verdicts.OPTIMAL
         self._idle += was_idle
+        if was_idle and diagnosis.gradient_is_wrong(point, self._test):
+            return point, verdicts.WRONG_GRADIENT
         if was_idle and not here.is_feasible and self._idle % _IDLE_SPELLS:
             self._judge.begin_at(point)
             return point, None
@@ -194,19 +201,22 @@ class _Loop:
 
     def on_bounds(self, point: LagrangianPoint) -> LagrangianPoint:
         """The limit of the iterates in place of the last one, if that is a solution too."""
-        if self._run.exhausted() or (found := self.barrier.limit()) is None:
-            return point
-        here, multipliers = found
-        if not (here.is_finite and here.has_sparse_derivatives()):
-            return point
-        limit = self._point(here, multipliers, 0.0)
-        # The error of a secant model may spoil the gradient a little, and lose nothing in f.
-        is_level = limit.stationarity <= point.stationarity or self._holds(limit, LOOSE_TOLERANCE)
-        margin = point.noise + point.gap
-        if not (limit.is_feasible and is_level and limit.value <= point.value + margin):
-            return point
-        self._run.observe(limit)
-        return limit
+        for here, multipliers in () if self._run.exhausted() else self.barrier.limits():
+            if not (here.is_finite and here.has_sparse_derivatives()):
+                continue
+            limit = self._point(here, multipliers, 0.0)
+            # The error of a secant model may spoil the gradient a little, and lose nothing in f.
+            is_level = limit.stationarity <= point.stationarity or self._holds(
+                limit, LOOSE_TOLERANCE
+            )
+            if (
+                limit.is_feasible
+                and is_level
+                and limit.value <= point.value + point.noise + point.gap
+            ):
+                self._run.observe(limit)
+                return limit
+        return point
 
 
 def solve_by_barrier(
@@ -215,12 +225,13 @@ def solve_by_barrier(
     constraints, x, restarts = start.constraints, start.x, 0
     settings = _COLD if start is constraints.start else _WARM
     point, verdict, saddle_value = without_multipliers(start), verdicts.STALLED, math.inf
+    scales = variable_scales(start)
     while True:
-        inside = pushed_start(constraints.objective, x, settings[1])
+        inside = pushed_start(constraints.objective, x, scales, settings[1])
         first = start if np.array_equal(inside, start.x) else constraints.at(inside)
         if not (first.is_finite and first.has_sparse_derivatives()):
             return point, verdict
-        loop = _Loop(first, run, memory, tolerances, settings)
+        loop = _Loop(first, scales, run, memory, tolerances, settings)
         point, verdict = loop.solve()
         if verdict is verdicts.OPTIMAL:
             is_lower = point.value < saddle_value - point.noise - point.gap

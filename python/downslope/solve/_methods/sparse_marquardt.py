@@ -37,9 +37,10 @@ _OPERATIONS_PER_ENTRY = 20
 # grows by the second number.
 _LEAST_FACTORIZED, _STIFFENING = 1e-13, 100
 _HELD = 1e30  # The damping that keeps a variable in place.
-# Variables that would cross a bound are held on it, and the others are solved for again, this
-# often, unless the step that is merely clipped keeps the second share of its gain.
-_MOST_BOUND_ROUNDS, _KEPT_GAIN = 5, 0.9
+# A step that crosses bounds is projected on them, and halved at most so often until the model falls.
+# The variables that are then free are solved for again (Moré and Toraldo, 1991), at most so often,
+# until a projection keeps this share of its step's gain.
+_MOST_HALVINGS, _MOST_BOUND_ROUNDS, _KEPT_GAIN = 30, 10, 0.9
 _MOST_FAILURES = 12  # The damping has then grown by a factor of 2^78.
 
 
@@ -53,7 +54,7 @@ class SparseMarquardt:
 
     def restart(self) -> None:
         self._damping, self._forcing = _FIRST_DAMPING, _FORCING[1]
-        self._proposal: tuple[Array, float] | None = None
+        self._proposal: Array | None = None  # Over the free variables, whatever their bounds.
 
     def shorten(self) -> None:
         self._damping, self._proposal = self._damping / _FASTEST_FALL**2, None
@@ -70,40 +71,48 @@ class SparseMarquardt:
         self._remembered = np.maximum(_SCALING_DECAY**2 * self._remembered, squares)
         self._units = np.where(self._remembered > 0, self._remembered, 1)  # They are D².
         self._is_free = ~point.is_held & (self._bounds[0] < self._bounds[1])
-        self._proposal, self._newton, self._is_loaded = None, None, False
+        self._newton: Array | None = None
+        self._proposal, self._is_loaded = None, False
         return True
 
     def outlook(self) -> tuple[float, Array, float]:
         """As that of `_core.Marquardt`, but of a damped step until `sharpen` has been called."""
         point = self._point
-        self._proposal = self._proposal or self._propose(self._damping, self._forcing)
-        end, gain = self._newton or self._proposal
+        step = self._damped_step() if self._newton is None else self._newton
         norm = _core.distance(
             point.slopes if self._weights is None else point.slopes / self._weights**0.5
         )
         lengths = np.sqrt(np.where(self._squares > 0, self._squares, 1))
-        return gain, end - point.x, _core.peak(point.projected_gradient / lengths) / (norm or 1)
+        return self._gain(step), step, _core.peak(point.projected_gradient / lengths) / (norm or 1)
 
-    def sharpen(self) -> None:
-        self._newton = self._newton or self._propose(self._least_damping, _FORCING[0])
+    def sharpen(self) -> Array:
+        if self._newton is None:
+            settings = self._least_damping, _FORCING[0]
+            self._newton = self._solve(self._point.gradient, self._is_free, *settings)
+        return self._newton
+
+    def _damped_step(self) -> Array:
+        if self._proposal is None:
+            settings = self._damping, self._forcing
+            self._proposal = self._solve(self._point.gradient, self._is_free, *settings)
+        return self._proposal
 
     def step(self, evaluate: Callable[[Array], Point], least_gain: float) -> Point | None:
         point, growth = self._point, 2.0
         for failures in range(_MOST_FAILURES):
-            end, promised = self._proposal or self._propose(self._damping, self._forcing)
+            step, damping = self._damped_step(), self._damping
             self._proposal = None
-            if failures == 0 and (self._newton or not promised > least_gain):
-                # The damping may be all that holds the step back.
-                self.sharpen()
-                assert self._newton
-                end, promised = self._newton
+            is_held_back = self._newton is not None or not self._gain(step) > least_gain
+            if failures == 0 and is_held_back:  # The damping may be all that keeps the step short.
+                step, damping = self.sharpen(), self._least_damping
                 self._damping *= _FASTEST_FALL
+            end, promised = self._within_bounds(step, damping)
             if promised > least_gain:
                 new = evaluate(end)
                 if (gain := (point.value - new.value) / promised) > _SUFFICIENT_GAIN:
                     self._adapt(gain)
                     return new
-            elif promised >= 0:
+            elif not self._gain(step) > least_gain:
                 break
             self._damping, growth = self._damping * growth, 2 * growth
         self.restart()
@@ -115,27 +124,29 @@ class SparseMarquardt:
         self._damping = max(self._damping * factor, self._least_damping)
         self._forcing = min(max(abs(1 - gain), _FORCING[0]), _FORCING[1])
 
-    def _propose(self, damping: float, forcing: float) -> tuple[Array, float]:
-        """The end of a step within the bounds, and the gain that the model promises there."""
-        point, problem, is_free = self._point, self._problem, self._is_free
-        moved, gradient, best = np.zeros(point.x.size), point.gradient, None
+    def _within_bounds(self, step: Array, damping: float) -> tuple[Array, float]:
+        """The end of a step that begins as this one, and the gain that the model promises there."""
+        point, (lower, upper), nearest = self._point, self._bounds, self._problem.domain.nearest
+        end, gain = point.x, 0.0
         for _ in range(_MOST_BOUND_ROUNDS):
-            step = moved + self._solve(gradient, is_free, damping, forcing)
-            end = problem.domain.nearest(unbounded := point.x + step)
-            gain = self._gain(end - point.x)
-            best = best if best and not gain > best[1] else (end, gain)
-            is_clipped = (end != unbounded) & is_free
-            if not is_clipped.any() or gain >= _KEPT_GAIN * self._gain(step):
+            start, earlier, whole = end, gain, self._gain(end + step - point.x, damping)
+            for halvings in range(_MOST_HALVINGS):
+                trial = nearest(start + step / 2**halvings)
+                if (found := self._gain(trial - point.x, damping)) > earlier:
+                    end, gain = trial, found
+                    break
+            if end is start or gain - earlier >= _KEPT_GAIN * (whole - earlier):
                 break
-            is_free = is_free & ~is_clipped
-            moved = (end - point.x) * ~is_free
-            gradient = point.gradient + point.products.normal_times(moved, self._weights)
-        assert best
-        return best
+            moved = end - point.x
+            slopes = point.gradient + point.products.normal_times(moved, self._weights)
+            slopes += damping * self._units * moved
+            step = self._solve(slopes, (lower < end) & (end < upper), damping, self._forcing)
+        return end, self._gain(end - point.x)
 
-    def _gain(self, step: Array) -> float:
+    def _gain(self, step: Array, damping: float = 0.0) -> float:
         image = self._point.products.times(step)
         square = _core.dot(image, image if self._weights is None else image * self._weights)
+        square += damping and damping * _core.dot(step, self._units * step)
         return -_core.dot(self._point.gradient, step) - square / 2
 
     def _solve(self, gradient: Array, is_free: Array, damping: float, forcing: float) -> Array:

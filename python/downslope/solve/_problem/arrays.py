@@ -8,6 +8,7 @@ import numpy as np
 
 from downslope import _core
 from downslope._engine.checks import Array, Order, real_array
+from downslope.solve._problem.sparsity import as_csr, with_sound_indices
 
 Function: TypeAlias = Callable[..., Any]
 Product: TypeAlias = Callable[[Array], Array]
@@ -58,5 +59,9 @@ def dense(matrix: Any, order: Order = "C") -> Array:
     if type(matrix) is not np.ndarray:
         if hasattr(matrix, "matvec"):
             matrix = matrix @ np.eye(matrix.shape[1])
-        matrix = matrix.toarray() if hasattr(matrix, "tocsr") else matrix
+        matrix = (
+            as_csr("a derivative", with_sound_indices(matrix)).toarray()
+            if hasattr(matrix, "tocsr")
+            else matrix
+        )
     return np.array(matrix, np.float64, order=order)

@@ -20,7 +20,13 @@ from downslope.solve._problem.objective import (
 )
 from downslope.solve._problem.point import ROUNDING_UNITS, Point
 from downslope.solve._problem.robust import RobustLoss, Weights
-from downslope.solve._problem.sparsity import Pattern, check_dense_size, is_operator, is_sparse
+from downslope.solve._problem.sparsity import (
+    Pattern,
+    as_csr,
+    check_dense_size,
+    is_operator,
+    is_sparse,
+)
 
 # An integrator's error is smooth between the changes in its steps, so it shows as noise only over
 # this share of x. Noise beyond the second share of the cost may be of that kind.
@@ -149,7 +155,7 @@ class Residuals(Objective):
         if is_operator(matrix) or self._jac is None:
             return matrix
         # The caller may reuse its own.
-        return matrix.tocsr(copy=True) if is_sparse(matrix) else matrix.copy()
+        return (as_csr("the Jacobian", matrix) if is_sparse(matrix) else matrix).copy()
 
     def _checked_jacobian(self, matrix: Any) -> Any:
         expected = self._count, self.domain.size

@@ -34,10 +34,23 @@ def sparse_rows(name: str, matrix: Any) -> _core.SparseRows:
         return matrix
     if not is_sparse(matrix):
         return _core.SparseRows(matrix)
+    matrix = as_csr(name, matrix)
+    return _core.SparseRows(matrix.shape[1], matrix.indptr, matrix.indices, matrix.data)
+
+
+def as_csr(name: str, matrix: Any) -> Any:
+    """The matrix itself, if it is one."""
     if matrix.dtype.kind not in "biuf":
         raise TypeError(f"{name} must hold real numbers, not {matrix.dtype}")
-    matrix = matrix.tocsr()
-    return _core.SparseRows(matrix.shape[1], matrix.indptr, matrix.indices, matrix.data)
+    return matrix if matrix.format == "csr" else with_sound_indices(matrix).tocsr()
+
+
+def with_sound_indices(matrix: Any) -> Any:
+    """SciPy's conversions would crash on indices that are out of range."""
+    if matrix.format in ("csr", "csc") and matrix.ndim == 2:
+        width = matrix.shape[matrix.format == "csr"]
+        _core.SparseRows(width, matrix.indptr, matrix.indices, matrix.data.real)
+    return matrix
 
 
 class Pattern:
@@ -49,7 +62,11 @@ class Pattern:
     def __init__(self, name: str, given: Any, shape: tuple[int, int]) -> None:
         from scipy.sparse import csc_array
 
-        given = given if is_sparse(given) else np.atleast_2d(real_array(name, given)) != 0
+        given = (
+            with_sound_indices(given)
+            if is_sparse(given)
+            else np.atleast_2d(real_array(name, given)) != 0
+        )
         if given.shape != shape:
             raise ValueError(f"{name} has shape {given.shape}, but the Jacobian has {shape}")
         self._matrix = matrix = csc_array(given, copy=True)

@@ -1,6 +1,7 @@
 """The steps of the barrier method, and the fall of its parameter μ (sections 2.1 to 2.4)."""
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -30,7 +31,8 @@ _MOST_FIRST_MULTIPLIER = 1e3  # Larger estimates are dropped (section 3.6).
 _MOST_CORRECTIONS, _CORRECTED = 4, 0.99
 _TINY_STEP = 10 * EPS64  # Of each variable. It is taken without a search (section 3.9).
 # A gap or a multiplier that Newton's step for μ = 0 reduces to this share is taken to vanish.
-_VANISHING = 0.1
+# The first share decides every bound. The second leaves those alone at which both may vanish.
+_VANISHING = 0.5, 0.1
 
 
 class Step(NamedTuple):
@@ -254,29 +256,29 @@ class Barrier:
         gap = _core.dot(z * is_own, self.iterate.gaps) / form.objective_scale
         return form.unscaled(multipliers), gap
 
-    def limit(self) -> tuple[Evaluation, Array] | None:
-        """The point and the stated multipliers after Newton's step for μ = 0, with exact zeros.
+    def limits(self) -> Iterator[tuple[Evaluation, Array]]:
+        """Points and stated multipliers after Newton's step for μ = 0, with exact zeros.
 
         The shares of a gap and of its multiplier that this step leaves add up to 1, so they show
         which one vanishes in any units (Tapia's indicators; El-Bakry, Tapia and Zhang, 1994).
         """
         form, iterate = self.form, self.iterate
         if not iterate.gaps.size or (step := self._newton_step(self._lagrangian_gradient)) is None:
-            return None
-        left = 1 + step.gaps / iterate.gaps
-        end = form.on_bounds(iterate, iterate.variables + step.variables, left < _VANISHING)
-        if end.evaluation.is_finite and not end.evaluation.is_feasible:
-            # The other variables make up for the last bit of the way to the bounds.
-            correction = self._system.solve(np.zeros(end.variables.size), end.residuals)[0]
-            end = form.on_bounds(iterate, end.variables + correction, left < _VANISHING)
-        z = np.where(1 - left < _VANISHING, 0, self.bound_multipliers * (1 - left))
-        changes = form.unscaled(step.multipliers)
+            return
+        left, changes = 1 + step.gaps / iterate.gaps, form.unscaled(step.multipliers)
         changes[form.rows] = 0
-        return end.evaluation, self.stated_multipliers(z)[0] + changes
+        for share in _VANISHING:
+            end = form.on_bounds(iterate, iterate.variables + step.variables, left < share)
+            if end.evaluation.is_finite and not end.evaluation.is_feasible:
+                # The other variables make up for the last bit of the way to the bounds.
+                correction = self._system.solve(np.zeros(end.variables.size), end.residuals)[0]
+                end = form.on_bounds(iterate, end.variables + correction, left < share)
+            z = np.where(1 - left <= share, 0, self.bound_multipliers * (1 - left))
+            yield end.evaluation, self.stated_multipliers(z)[0] + changes
 
     def is_at_saddle(self) -> bool:
-        if self.curvature.operators or not (self.curvature.is_exact and self._system.shift):
+        if not self.curvature.is_exact or self._system.shift == 0:
             return False
         curvatures = self.form.curvatures(self.iterate, self.bound_multipliers)
         is_finite = self._system.load(self.iterate, self.multipliers)
-        return is_finite and self._system.is_at_saddle(curvatures)
+        return is_finite and not self.curvature.operators and self._system.is_at_saddle(curvatures)

@@ -45,15 +45,21 @@ def pushed_inside(values: Array, lower: Array, upper: Array, share: float) -> Ar
     return np.asarray(np.minimum(np.maximum(values, limits[0]), limits[1]))
 
 
-def variable_scales(problem: Problem) -> Array:
-    """Scales below 1 count only if they are the caller's: many a start merely avoids zero."""
+def variable_scales(start: Evaluation) -> Array:
+    """Many a start merely avoids zero, so an estimate below 1 counts only as far as slopes bear out."""
+    problem = start.own.problem
     if problem.scales is None:
-        return np.ones(problem.domain.size)
-    return problem.scales if problem.scales_are_known else np.maximum(problem.scales, 1)
+        return np.ones(start.x.size)
+    if problem.scales_are_known:
+        return problem.scales
+    slopes = np.maximum(np.abs(start.own.gradient), 1)
+    for _, matrix in start.sparse_pieces:
+        slopes = np.maximum(slopes, matrix.column_peaks(np.ones(matrix.rows)))
+    return np.asarray(np.maximum(problem.scales, 1 / slopes))
 
 
-def pushed_start(problem: Problem, x: Array, share: float) -> Array:
-    (lower, upper), scales = problem.domain.box(), variable_scales(problem)
+def pushed_start(problem: Problem, x: Array, scales: Array, share: float) -> Array:
+    lower, upper = problem.domain.box()
     inside = pushed_inside(x / scales, lower / scales, upper / scales, share)
     return np.where(inside == x / scales, x, np.clip(inside * scales, lower, upper))
 
@@ -78,11 +84,11 @@ class StandardForm:
     # While feasibility is restored, the cost has a term ½·Σ weight·(variable - centre)².
     _centre = _proximity = np.zeros(0)
 
-    def __init__(self, start: Evaluation, steepest: float) -> None:
+    def __init__(self, start: Evaluation, scales: Array, steepest: float) -> None:
         """`steepest` is the objective's slope over the variables' scales."""
         self.constraints = rows = start.constraints
         problem, self.size = rows.objective, start.x.size
-        self.scales = variable_scales(problem)
+        self.scales = scales
         lower, upper = problem.domain.box()
         self.is_fixed = lower == upper
         self.column_scales = np.where(self.is_fixed, 0, self.scales)

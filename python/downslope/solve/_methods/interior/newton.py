@@ -43,7 +43,7 @@ def _regularization(counts: tuple[int, int], balance: float) -> tuple[Array, Arr
 
 
 class NewtonSystem:
-    shift = 0.0  # That of the last step.
+    shift = math.nan  # That of the last step. Only zero shows that the Hessian was convex.
 
     def __init__(self, form: StandardForm, matrices: SaddlePoints, curvature: Curvature) -> None:
         self._form, self._matrices, self._curvature = form, matrices, curvature
@@ -125,7 +125,7 @@ class NewtonSystem:
 
     def is_at_saddle(self, curvatures: Array) -> bool:
         """Whether the Hessian that has been loaded curves clearly downwards on the constraints."""
-        return bool(self.shift) and not self.factorize(curvatures + _FIRST_SHIFT)
+        return not self.factorize(curvatures + _FIRST_SHIFT)
 
     def factorize(self, curvatures: Array, has_model: bool = True) -> bool:
         """Returns whether the inertia is that of a minimum."""
