@@ -11,8 +11,8 @@ from pathlib import Path
 from scipy import optimize, sparse
 
 import downslope as ds
-from bench import ipopt
-from bench.harness import OURS, Bar, Contender, Missing, Workload
+from bench import ipopt, processes
+from bench.harness import OURS, Bar, Contender, Missing, Table, Workload
 
 sys.path.append(str(Path(__file__).parents[1] / "tests" / "solve"))
 import large_problems as problems
@@ -92,7 +92,29 @@ def bundle(size, has_jacobian):
     }
 
 
+def memory_of(name, size):
+    """The bytes by which one solve grows a process, in which a small one has run before."""
+    for each in (SIZES["10^3"] // 2, size):
+        if name == "bundle":
+            problem = problems.BundleAdjustment(each)
+            solve = partial(ds.least_squares, problem.residuals, problem.start, problem.jacobian)
+        else:
+            solve = partial(ds.minimize, **CONSTRAINED[name](each).call())
+        ds._core.release_free_memory()
+        idle = processes.idle_memory()
+        assert solve().success
+    return processes.memory("VmHWM") - idle
+
+
+def memory():
+    yield "problem", *(f"MB at {label}" for label in SIZES)
+    for name in (*CONSTRAINED, "bundle"):
+        peaks = (processes.in_a_new_process(memory_of, name, size) for size in SIZES.values())
+        yield name, *(f"{peak / 1e6:.3g}" for peak in peaks)
+
+
 WORKLOADS = [
+    Table("sparse-memory", memory),
     *(
         Workload(
             f"sparse-{name}-{label}",

@@ -11,7 +11,7 @@ from pathlib import Path
 from bench.harness import BARE, FLOOR, OURS
 from downslope._runtime import config
 
-PEERS = "scipy torch jax optax deepspeed pot scikit-learn snapml vowpalwabbit"
+PEERS = "scipy torch jax optax deepspeed pot casadi scikit-learn snapml vowpalwabbit"
 
 
 def machine():

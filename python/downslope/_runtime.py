@@ -7,7 +7,7 @@ import numpy as np
 from downslope import _core
 from downslope._threads import get_num_threads
 
-VERSION = "0.2.0"
+VERSION = "0.3.0"
 
 
 def show_config() -> None:

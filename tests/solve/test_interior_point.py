@@ -234,7 +234,7 @@ def test_a_problem_that_is_not_convex(start, rng):
 
 
 def test_auto_tries_the_augmented_lagrangian_before_it_gives_up():
-    """Copies of Wächter and Biegler's example, whose violation has a local minimum in the 1-norm."""
+    """Copies of Wächter and Biegler's example, where the 1-norm of the violation has a trap."""
     rows = ds.Equality(lambda x: [x[0] ** 2 - x[1] - 1, x[0] - x[2] - 0.5])
     start, lower = (np.tile(np.c_[each], 101) for each in ([-2, 3, 1], [-np.inf, 0, 0]))
     call = {"fun": lambda x: x[0].sum(), "x0": start, "jac": lambda x: np.c_[[1, 0, 0]] + 0 * x}
@@ -412,3 +412,69 @@ def test_saddle_point_matrices_agree_with_numpy(kind, size, count, hessian, rng)
     assert_allclose(matrix.solve(vectors[0]) @ whole, vectors[0], atol=1e-7)
     image = matrix.times_off_diagonal(vectors[0]) + matrix.diagonal * vectors[0]
     assert_allclose(image, whole @ vectors[0], atol=1e-10)
+
+
+def test_a_constant_in_the_objective_changes_nothing():
+    rows = optimize.LinearConstraint([[1]], 0)
+    result = ds.minimize(
+        lambda x: 1e9 + (x[0] - 1) ** 2 / 2, [2.0], (), METHOD, lambda x: x - 1, constraints=rows
+    )
+    assert (result.success, result.multipliers.tolist()) == (True, [0])
+    assert_allclose(result.x, 1, atol=1e-6)
+
+
+@pytest.mark.parametrize("keywords", [{}, {"tol": 1e-6}, {"options": {"ftol": 1e-9}}], ids=str)
+def test_slack_rows_and_held_variables_are_told_apart(keywords):
+    target = np.tile([1.0, 7.0, -2.0], 120)
+    rows = ds.Inequality(lambda x: x - 5, lambda x: sparse.eye_array(360))
+    result = ds.minimize(**nearest_to(target), bounds=[(0, None)], constraints=rows, **keywords)
+    assert result.success
+    assert_array_equal(result.multipliers[0] != 0, target == 7)
+    assert_allclose(result.covariance(), np.diag(target == 1), atol=1e-6)
+
+
+def test_a_run_that_is_cut_short_gives_no_covariance():
+    result = ds.minimize(
+        **nearest_to(-np.ones(2)) | {"x0": [5, 5]}, method=METHOD, bounds=[(0, None)], max_iter=3
+    )
+    with pytest.raises(np.linalg.LinAlgError, match="not settled"):
+        result.covariance()
+
+
+@pytest.mark.parametrize("options", [None, {"ftol": 1e-9}])
+def test_a_hessian_that_is_infinite_at_the_start(options):
+    cost = np.linspace(-1, 1, 400)
+    result = ds.minimize(
+        lambda x: np.sum(np.abs(x) ** 1.8 - cost * x),
+        np.zeros(400),
+        method=METHOD,
+        jac=lambda x: 1.8 * np.sign(x) * np.abs(x) ** 0.8 - cost,
+        hess=lambda x: sparse.diags_array(1.44 * np.abs(x) ** -0.2),
+        constraints=optimize.LinearConstraint(np.ones(400), 0, 0),
+        options=options,
+    )
+    assert result.success
+    assert_allclose(result.x, np.sign(cost) * np.abs(cost / 1.8) ** 1.25, atol=1e-5)
+
+
+def test_a_start_in_a_narrow_well_on_its_bounds_is_kept():
+    result = ds.minimize(
+        lambda x: np.sum((x - 0.5) ** 2 - np.exp(-1000 * x)),
+        np.zeros(400),
+        jac=lambda x: 2 * x - 1 + 1000 * np.exp(-1000 * x),
+        bounds=[(0, 1)],
+        constraints=optimize.LinearConstraint(np.ones(400), ub=400),
+    )
+    assert (result.success, result.fun) == (True, pytest.approx(-300))
+
+
+def test_the_start_is_not_pushed_to_where_the_function_is_undefined():
+    result = ds.minimize(
+        lambda x: (x @ x - np.log(1 - x.sum()), 2 * x + 1 / (1 - x.sum())),
+        np.full(400, 1e-3),
+        method=METHOD,
+        jac=True,
+        bounds=[(0, None)],
+    )
+    assert result.success
+    assert_allclose(result.x, 0, atol=1e-9)

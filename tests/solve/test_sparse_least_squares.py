@@ -113,9 +113,10 @@ def test_an_ill_conditioned_fit_with_bounds_and_a_dense_row(seed):
         lambda x: matrix @ x - sides, np.zeros(size), lambda x: matrix, (0, 0.7)
     )
     assert result.success, result.message
-    # No point within the bounds lies further below the tangent plane than this.
+    # The curvature is at least 1, so the excess cost is at most half this gradient's square.
     gradient = matrix.T @ (matrix @ result.x - sides)
-    assert gradient @ (result.x - np.where(gradient > 0, 0, 0.7)) < 1e-6 * result.cost
+    gradient[result.x == np.where(gradient > 0, 0, 0.7)] = 0
+    assert gradient @ gradient / 2 < 1e-9 * result.cost
 
 
 @pytest.mark.parametrize("scheme", ["2-point", "3-point", "cs"])
@@ -224,3 +225,32 @@ def test_a_huge_dense_jacobian_is_refused_at_once(least_squares):
     with pytest.raises(ValueError, match=r"15,000 × 15,000.*jac_sparsity"):
         least_squares(lambda x: calls.append(1) or x, np.ones(15_000))
     assert calls == [1]
+
+
+def test_a_step_that_the_bounds_spoil_is_no_sign_of_convergence():
+    matrix = sparse.kron(sparse.eye_array(60), [[10, -10], [1, 1]])
+    sides, bounds = np.tile([0, 20], 60), (-np.inf, np.tile([1, 5], 60))
+    result = ds.optimize.least_squares(
+        lambda x: matrix @ x - sides, np.zeros(120), lambda x: matrix, bounds
+    )
+    assert_allclose(result.x, np.tile([1, 119 / 101], 60), rtol=1e-6)
+
+
+def test_a_jacobian_that_is_finite_only_at_the_start():
+    result = ds.least_squares(
+        lambda x: x - 1, np.zeros(200), lambda x: sparse.eye_array(200) * (np.nan if x.any() else 1)
+    )
+    assert not result.success
+
+
+def test_an_operator_without_a_transpose():
+    double = LinearOperator((150, 150), lambda v: 2 * v)
+    assert_allclose(ds.least_squares(lambda x: 2 * x - 1, np.zeros(150), lambda x: double).x, 0.5)
+
+
+def test_a_pattern_does_not_survive_correlated_errors():
+    y, sigma = np.array([1.0, 2, 4, 6]), np.eye(4) + np.diag([0.4] * 3, 1) + np.diag([0.4] * 3, -1)
+    model = lambda t, a, b: np.repeat([a, b], 2)  # noqa: E731
+    pattern = np.repeat(np.eye(2), 2, axis=0)
+    found = ds.optimize.curve_fit(model, y, y, sigma=sigma, method="trf", jac_sparsity=pattern)
+    assert_allclose(found[0], optimize.curve_fit(model, y, y, sigma=sigma)[0], rtol=1e-6)

@@ -247,6 +247,8 @@ def _fit_by_driver(
             name: value or None if name.endswith("tol") else value
             for name, value in options.items()
         }
+    if misfit.factor is not None:  # It mixes the rows, so the model's pattern does not hold.
+        options = options | {"jac_sparsity": None}
     fit = least_squares(misfit.residuals, start, jac, bounds, **options)
     if solve.is_rough(fit.message):  # SciPy returns such a fit, so a program expects no error.
         warnings.warn(fit.message, OptimizeWarning, stacklevel=3)

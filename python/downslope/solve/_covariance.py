@@ -27,6 +27,11 @@ def covariance(point: Point) -> Array:
         )
     if not math.isfinite(point.value):
         raise np.linalg.LinAlgError("the objective is not finite at x")
+    if not point.knows_active_set:
+        raise np.linalg.LinAlgError(
+            "the interior-point method has not settled which bounds and constraints hold x; "
+            "continue from x with method='lbfgs'"
+        )
     is_free = _free_variables(point)
     with np.errstate(all="ignore"):
         hessian = problem.hessian_matrix(point)[np.ix_(is_free, is_free)]

@@ -31,8 +31,8 @@ _FEASIBILITY_TOL = 1e-8
 # An iteration of SQP costs about n²·(n + m) operations, which is some milliseconds at these sizes.
 _MOST_SQP_VARIABLES, _MOST_SQP_ROWS = 300, 2000
 _BARRIER_MEMORY = 10  # Each of L-BFGS's pairs costs the interior-point method two solves a step.
-# The augmented Lagrangian's iterations after the interior-point method has failed. They take about as
-# long as a hundred of that method's.
+# The augmented Lagrangian's iterations after the interior-point method has failed. They take
+# about as long as a hundred of that method's.
 _SECOND_TRY = 1000
 _OWN_LOOPS = ("sqp", "interior-point")
 

@@ -49,8 +49,8 @@ def minimize(
         fun: The objective. It gets its own float64 copy of x, in the shape of x0.
         x0: The start, which is not changed.
         args: Further arguments for fun, jac, hess and hessp.
-        method: "auto", "lbfgs", "newton", "cg", "sqp", "gd", "subgradient", "momentum",
-            "nesterov", "adagrad", "rmsprop", "adam", "anneal", or any of SciPy's names.
+        method: "auto", "lbfgs", "newton", "cg", "sqp", "interior-point", "gd", "subgradient",
+            "momentum", "nesterov", "adagrad", "rmsprop", "adam", "anneal", or any of SciPy's names.
         jac: The gradient as a function, or True if fun returns (value, gradient). Otherwise it
             comes from differences: None or "2-point" for forward and then central ones, "3-point"
             for central ones, or "cs" for complex steps.
@@ -83,7 +83,9 @@ def minimize(
         (True, array([1., 2.]))
 
     References:
-        Nocedal and Wright, Numerical Optimization, second edition, 2006.
+        Nocedal and Wright, Numerical Optimization, second edition, 2006. Wächter and Biegler, On
+        the implementation of an interior-point filter line-search algorithm for large-scale
+        nonlinear programming, 2006.
     """
     result: Result = run_request(Request(**locals()))
     return result

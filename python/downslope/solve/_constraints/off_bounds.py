@@ -6,6 +6,7 @@ from downslope import _core
 from downslope._engine.checks import Array
 from downslope.solve._constraints.lagrangian import Lagrangian, LagrangianPoint
 from downslope.solve._constraints.stacked import Constraints
+from downslope.solve._problem.point import Point
 
 
 class OffBoundsPoint(LagrangianPoint):
@@ -27,6 +28,11 @@ class OffBoundsPoint(LagrangianPoint):
     @property
     def is_feasible(self) -> bool:  # type: ignore[override]
         return self.evaluation.is_feasible and self.gap <= self.problem.most_gap
+
+    def for_covariance(self) -> Point:
+        point = super().for_covariance()
+        point.knows_active_set = self.gap == 0
+        return point
 
 
 class OffBoundsLagrangian(Lagrangian):

@@ -67,7 +67,7 @@ class _Rounds:
 
     def solve(self, here: Evaluation, new_method: Callable[[], Method]) -> tuple[Point, Verdict]:
         run, constraints, point = self._run, self._constraints, self._begin(here)
-        if verdict := self._observe(point):
+        if verdict := run.observe_start(point):
             return point, verdict
         test = GradientTest(point)
         final = 0 if run.monitor._has_goal() else new_method().tolerance

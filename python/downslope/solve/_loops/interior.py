@@ -20,12 +20,13 @@ from downslope.solve._methods.saddle_point import SaddlePoints
 from downslope.solve._problem.differences import EPS64
 from downslope.solve._problem.noise import generic_direction
 from downslope.solve._problem.point import Point
-from downslope.solve._tracking.result import Verdict
+from downslope.solve._tracking.result import Status, Verdict
 from downslope.solve._tracking.run import Run
 
-# The first μ, and how far the start is pushed from its bounds. A start that an earlier run has found
-# gets the second pair, so that the barrier does not lead away from it.
+# The first μ, and how far the start is pushed from its bounds. A start that an earlier run has
+# found gets the second pair, so that the barrier does not lead away from it.
 _COLD, _WARM = (FIRST_MU, 1e-2), (1e-6, 1e-6)
+_PUSH_SHARES = 1, 1e-2, 1e-4, 1e-8  # They are tried in turn.
 _PATIENCE, _REAL_GAIN = 15, 1e-4  # See `Progress`.
 _IDLE_SPELLS = 3  # Outside the constraints, steps that the filter accepts may wander for so many.
 # A run that fails starts again from there, since the scales and multipliers may be out of date. It
@@ -33,6 +34,7 @@ _IDLE_SPELLS = 3  # Outside the constraints, steps that the filter accepts may w
 _MOST_RESTARTS = 3
 _SHARE_OF_GAP = 0.1  # μ falls until the duality gap is this share of what the test allows.
 _RESTORED = 0.9  # The share of the violation that the restoration may leave.
+_MOST_RESTORING_STEPS = 200  # It has stalled if so many do not reach that.
 # The violation is least once the restoration has solved its problem for this μ, within this error.
 _LEAST_RESTORING_MU, _RESTORING_ERROR = 1e-9, 1e-6
 _SADDLE_STEP = 1e-2  # Of each variable's size, in a direction without any symmetry.
@@ -47,10 +49,8 @@ def _steepest(start: Evaluation, scales: Array) -> float:
     objective = start.constraints.objective
     slope = _core.peak(start.own.gradient * scales)
     if slope < 1 and objective.has_hessian:
-        bend = _core.peak(
-            objective.hessian(start.own)(scales * generic_direction(scales.size)) * scales
-        )
-        slope = max(slope, min(bend, 1))
+        bends = objective.hessian(start.own)(scales * generic_direction(scales.size))
+        slope = max(slope, min(_core.peak(bends * scales), 1))
     return slope
 
 
@@ -80,8 +80,9 @@ class _Loop:
         self._judge = Judge(start.own, run, self._test, _PATIENCE, _REAL_GAIN, tolerances)
 
     def _reference(self, here: Evaluation) -> float:
-        """The change in f that the duality gap is a share of."""
-        reference = max(abs(here.own.value), self._test.reference(here.own))
+        """The change in f that the duality gap is a share of. A constant in f counts for little."""
+        each = self._test.reference(here.own)
+        reference = min(max(abs(here.own.value), each), each * self.barrier.form.bounded.size)
         return reference or 1 / self.barrier.form.objective_scale
 
     def _point(self, here: Evaluation, multipliers: Array, gap: float) -> LagrangianPoint:
@@ -100,14 +101,13 @@ class _Loop:
 
     def _least_mu(self, here: Evaluation) -> float:
         form, tolerance = self.barrier.form, self._tolerance or EPS64
-        whole = self._reference(here) / max(form.bounded.size, 1)
-        each = min(whole, self._test.reference(here.own) or whole)
+        each = self._reference(here) / max(form.bounded.size, 1)
         return _SHARE_OF_GAP * tolerance * each * form.objective_scale
 
     def solve(self) -> tuple[LagrangianPoint, Verdict]:
         barrier, test, judge, run = self.barrier, self._test, self._judge, self._run
         point = self._current()
-        verdict = run.observe(point)
+        verdict = run.observe_start(point)
         while verdict is None:
             if (fit := test.with_fit_gradient(point, self._tolerance)) is not point:
                 assert isinstance(fit, LagrangianPoint)
@@ -174,12 +174,15 @@ class _Loop:
         goal, has_stepped = _RESTORED * iterate.violation, False
         barrier.filter.remember_start()
         restoring = barrier.for_feasibility(iterate)
-        first_mu = restoring.mu
+        first_mu, last_iteration = restoring.mu, run.nit + _MOST_RESTORING_STEPS
         while not (verdict := run.exhausted()):
+            if run.nit >= last_iteration:
+                return point, verdicts.STALLED
             if restoring.lower_mu(_LEAST_RESTORING_MU, _RESTORING_ERROR):
                 break
             if not restoring.step():
                 if not has_stepped:
+                    verdict = verdicts.STALLED if iterate is barrier.iterate else None
                     break
                 restoring, has_stepped = barrier.for_feasibility(iterate), False
                 continue
@@ -206,34 +209,39 @@ class _Loop:
                 continue
             limit = self._point(here, multipliers, 0.0)
             # The error of a secant model may spoil the gradient a little, and lose nothing in f.
-            is_level = limit.stationarity <= point.stationarity or self._holds(
-                limit, LOOSE_TOLERANCE
-            )
-            if (
-                limit.is_feasible
-                and is_level
-                and limit.value <= point.value + point.noise + point.gap
-            ):
+            is_level = bool(self._tolerance) and self._holds(limit, LOOSE_TOLERANCE)
+            is_level |= limit.stationarity <= point.stationarity
+            is_lower = limit.value <= point.value + point.noise + point.gap
+            if limit.is_feasible and is_level and is_lower:
                 self._run.observe(limit)
                 return limit
         return point
 
 
+def _finite_start(start: Evaluation, x: Array, scales: Array, push: float) -> Evaluation | None:
+    """x, pushed off its bounds as far as the functions stay finite."""
+    constraints = start.constraints
+    for share in _PUSH_SHARES:
+        inside = pushed_start(constraints.objective, x, scales, share * push)
+        first = start if np.array_equal(inside, start.x) else constraints.at(inside)
+        if first.is_finite and first.has_sparse_derivatives():
+            return first
+    return None
+
+
 def solve_by_barrier(
     memory: int, tolerances: ScipyTolerances | None, start: Evaluation, run: Run
 ) -> tuple[Point, Verdict]:
-    constraints, x, restarts = start.constraints, start.x, 0
-    settings = _COLD if start is constraints.start else _WARM
+    x, restarts = start.x, 0
+    settings = _COLD if run.point is None else _WARM
     point, verdict, saddle_value = without_multipliers(start), verdicts.STALLED, math.inf
     scales = variable_scales(start)
     while True:
-        inside = pushed_start(constraints.objective, x, scales, settings[1])
-        first = start if np.array_equal(inside, start.x) else constraints.at(inside)
-        if not (first.is_finite and first.has_sparse_derivatives()):
+        if (first := _finite_start(start, x, scales, settings[1])) is None:
             return point, verdict
         loop = _Loop(first, scales, run, memory, tolerances, settings)
         point, verdict = loop.solve()
-        if verdict is verdicts.OPTIMAL:
+        if verdict.status is Status.CONVERGED:
             is_lower = point.value < saddle_value - point.noise - point.gap
             if run.exhausted() or not (is_lower and loop.barrier.is_at_saddle()):
                 return loop.on_bounds(point), verdict

@@ -44,7 +44,7 @@ class _Loop:
         point, solution = self._linearize(here)
         if is_exact and sqp.use_hessian_at(point):
             point, solution = self._linearize(here)
-        verdict = self._run.observe(point)
+        verdict = self._run.observe_start(point)
         while verdict is None:
             has_learned = False
             if (fit := test.with_fit_gradient(point, self._tolerance)) is not point:

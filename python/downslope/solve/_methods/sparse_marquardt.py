@@ -33,13 +33,13 @@ _FEWEST_PRODUCTS, _MOST_PRODUCTS = 200, 5000
 # A product's time for each entry, in operations within the envelope. That bounds the factorization
 # from far above, and those operations are the faster.
 _OPERATIONS_PER_ENTRY = 20
-# Without pivoting, the factorization keeps a few digits at this damping. If it does not, the damping
-# grows by the second number.
+# Without pivoting, the factorization keeps a few digits at this damping. If it does not, the
+# damping grows by the second number.
 _LEAST_FACTORIZED, _STIFFENING = 1e-13, 100
 _HELD = 1e30  # The damping that keeps a variable in place.
-# A step that crosses bounds is projected on them, and halved at most so often until the model falls.
-# The variables that are then free are solved for again (Moré and Toraldo, 1991), at most so often,
-# until a projection keeps this share of its step's gain.
+# A step that crosses bounds is projected on them, and halved at most so often until the model
+# falls. The variables that are then free are solved for again (Moré and Toraldo, 1991), at most so
+# often, until a projection keeps this share of its step's gain.
 _MOST_HALVINGS, _MOST_BOUND_ROUNDS, _KEPT_GAIN = 30, 10, 0.9
 _MOST_FAILURES = 12  # The damping has then grown by a factor of 2^78.
 
@@ -58,6 +58,7 @@ class SparseMarquardt:
 
     def shorten(self) -> None:
         self._damping, self._proposal = self._damping / _FASTEST_FALL**2, None
+        self._may_go_undamped = False
 
     def linearize(self, point: ResidualPoint) -> bool:
         """False if anything is not finite."""
@@ -72,7 +73,7 @@ class SparseMarquardt:
         self._units = np.where(self._remembered > 0, self._remembered, 1)  # They are D².
         self._is_free = ~point.is_held & (self._bounds[0] < self._bounds[1])
         self._newton: Array | None = None
-        self._proposal, self._is_loaded = None, False
+        self._proposal, self._is_loaded, self._may_go_undamped = None, False, True
         return True
 
     def outlook(self) -> tuple[float, Array, float]:
@@ -103,7 +104,8 @@ class SparseMarquardt:
             step, damping = self._damped_step(), self._damping
             self._proposal = None
             is_held_back = self._newton is not None or not self._gain(step) > least_gain
-            if failures == 0 and is_held_back:  # The damping may be all that keeps the step short.
+            # The damping may be all that keeps the step short.
+            if failures == 0 and is_held_back and self._may_go_undamped:
                 step, damping = self.sharpen(), self._least_damping
                 self._damping *= _FASTEST_FALL
             end, promised = self._within_bounds(step, damping)

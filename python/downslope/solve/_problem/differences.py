@@ -140,7 +140,7 @@ class Differences:
     def _complex(self, x: Array, values: Array) -> Array:
         steps, pattern = _COMPLEX_STEP * sizes(x, self.scales), self.pattern
         colours = np.arange(x.size) if pattern is None else pattern.kernel.colours
-        points = (x + 1j * steps * (colours == k) for k in range(colours.max() + 1))
+        points = (x + 1j * steps * (colours == k) for k in range(int(colours.max()) + 1))
         results = self.map([*points]) if self.map else map(self._function, points)
         if pattern is None:
             rows = np.empty((x.size, values.size))

@@ -44,6 +44,14 @@ def products_of(jacobian: Any) -> Products:
     return _Operator(jacobian) if is_operator(jacobian) else sparse_rows("the Jacobian", jacobian)
 
 
+def has_transpose(operator: Any) -> bool:
+    try:
+        operator.rmatvec(np.zeros(operator.shape[0]))
+    except (NotImplementedError, AttributeError):
+        return False
+    return True
+
+
 def with_scaled_rows(jacobian: Any, factors: Array) -> Any:
     if isinstance(jacobian, np.ndarray):
         return jacobian * factors[:, None]

@@ -207,7 +207,8 @@ class Objective(Problem):
         if self._jac is not None:
             return self._checked_gradient(self._jac(self.shaped(point.x), *self._args))
         self.njev += 1
-        return self.differences(point.x, point.smooth, self.eps)
+        gradient: Array = self.differences(point.x, point.smooth, self.eps)
+        return gradient
 
     def gradient_at(self, x: Array) -> Array:
         if self._jac is None:

@@ -45,6 +45,7 @@ class Point:
     extent = _measured[float]()  # The largest magnitude in x.
     face: _core.Face | None = None  # Set along with those.
     is_feasible = True
+    knows_active_set = True  # Whether it lies exactly on the bounds that hold it.
     _step: "tuple[weakref.ref[Point], float] | None" = None
 
     def __init__(self, problem: "Problem", x: Array, smooth: float, gradient: Array | None = None):
@@ -241,7 +242,7 @@ class Problem:
         lengths = np.minimum(values.lengths(point.x), self.lengths(point))
         steps = Steps(absolute=lengths * self.gradient_accuracy ** (1 / 3))
         gradients = Differences(self.gradient_at, *bounds, steps=steps)
-        return gradients(point.x, self.gradient_at(point.x), self.eps)
+        return np.asarray(gradients(point.x, self.gradient_at(point.x), self.eps))
 
     def extent_along(self, x: Array, v: Array) -> float:
         """The size of the entries of x that v moves, however small they are beside the others."""

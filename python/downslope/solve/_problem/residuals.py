@@ -11,7 +11,7 @@ from downslope._engine.lazy import lazy
 from downslope.solve._problem.arrays import FLOAT64, Function, dense
 from downslope.solve._problem.differences import NOISE_SPACING, Steps
 from downslope.solve._problem.domain import Domain
-from downslope.solve._problem.jacobians import Products, products_of
+from downslope.solve._problem.jacobians import Products, has_transpose, products_of
 from downslope.solve._problem.objective import (
     NOISE_DEVIATIONS,
     EvaluationsSpent,
@@ -177,6 +177,9 @@ class Residuals(Objective):
         from scipy.sparse.linalg import aslinearoperator
 
         self.is_dense = size <= _MOST_DENSE_VARIABLES and count * size <= _MOST_DENSE_ENTRIES
+        if is_operator(matrix) and not has_transpose(matrix):
+            check_dense_size("the Jacobian", max(count, size), size, "give its operator an rmatvec")
+            self.is_dense = True
         is_old = isinstance(matrix if self._jac else self._sparsity, spmatrix)
         self.as_given = (
             aslinearoperator if is_operator(matrix) else csr_matrix if is_old else csr_array

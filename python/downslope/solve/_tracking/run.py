@@ -28,6 +28,10 @@ class Run:
     def observe(self, point: Point) -> Verdict | None:
         return self.report(point, point.figures(), point.is_feasible)
 
+    def observe_start(self, point: Point) -> Verdict | None:
+        """A further start has made no step, so no rule on the size of a step may judge it."""
+        return self.report(point, point.figures(), point.is_feasible and self.point is None)
+
     def report(self, point: Point, row: dict[str, float], is_feasible: bool) -> Verdict | None:
         """Record an iterate. Returns a verdict if a rule or the callback ends the run."""
         before, self.point = self.point, point

@@ -1,4 +1,4 @@
-"""The Hessian of the Lagrangian: the parts that the caller gives, and a secant model of the rest."""
+"""The Hessian of the Lagrangian: the parts that the caller gives, and a model of the rest."""
 
 from collections import deque
 from typing import Any, NamedTuple
@@ -105,7 +105,9 @@ class Curvature:
             self.operators.append(objective.hessian(here.own))
         for key in [key for key, matrix in found.items() if is_operator(matrix)]:
             self.operators.append(matrix_product("a Hessian", found.pop(key), here.x.size))
-        return {key: sparse_rows("a Hessian", matrix) for key, matrix in found.items()}
+        parts = {key: sparse_rows("a Hessian", matrix) for key, matrix in found.items()}
+        # A smooth function may curve infinitely at a point. One step without that part leads away.
+        return {key: part for key, part in parts.items() if part.is_finite()}
 
     def operators_times(self, vector: Array) -> Array:
         scales = self._form.column_scales

@@ -2,7 +2,7 @@
 
 from downslope.solve._methods.interior.form import Iterate
 
-# The margins by which the two must fall, as shares of the violation, and that of Armijo's condition.
+# The margins by which the two must fall, as shares of the violation, and Armijo's constant.
 _VIOLATION_MARGIN, _MERIT_MARGIN, _ARMIJO = 1e-5, 1e-8, 1e-8
 # The exponents of the switching condition (equation 19).
 _SLOPE_POWER, _VIOLATION_POWER = 2.3, 1.1

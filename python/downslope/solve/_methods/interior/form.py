@@ -46,15 +46,15 @@ def pushed_inside(values: Array, lower: Array, upper: Array, share: float) -> Ar
 
 
 def variable_scales(start: Evaluation) -> Array:
-    """Many a start merely avoids zero, so an estimate below 1 counts only as far as slopes bear out."""
+    """Many a start merely avoids zero, so an estimate below 1 needs a slope that bears it out."""
     problem = start.own.problem
     if problem.scales is None:
         return np.ones(start.x.size)
     if problem.scales_are_known:
         return problem.scales
-    slopes = np.maximum(np.abs(start.own.gradient), 1)
+    slopes = np.fmax(np.abs(start.own.gradient), 1)
     for _, matrix in start.sparse_pieces:
-        slopes = np.maximum(slopes, matrix.column_peaks(np.ones(matrix.rows)))
+        slopes = np.fmax(slopes, matrix.column_peaks(np.ones(matrix.rows)))
     return np.asarray(np.maximum(problem.scales, 1 / slopes))
 
 

@@ -25,8 +25,8 @@ _BALANCES = 1.0, 1e3, 1e-3
 # falls from one iteration to the next, and how it grows at first and later.
 _FIRST_SHIFT, _LEAST_SHIFT, _MOST_SHIFT = 1e-4, 1e-20, 1e20
 _SHIFT_FALL, _FIRST_GROWTH, _GROWTH = 1 / 3, 100, 8
-# A solve aims at the first relative residual. Beyond the second, the matrix counts as singular. Once
-# every remedy has been applied, the third will do, and the line search judges the step.
+# A solve aims at the first relative residual. Beyond the second, the matrix counts as singular.
+# Once every remedy has been applied, the third will do, and the line search judges the step.
 _AIMED_RESIDUAL, _USABLE_RESIDUAL, _LAST_RESORT = 1e-9, 1e-5, 0.1
 # Plain refinement goes on while each pass reduces the residual to this share. GMRES then gets one
 # cycle of this length.

@@ -1,10 +1,10 @@
 """The matrix [[H, Jᵀ], [J, 0]] plus a diagonal: its factorization, its inertia and its products.
 
 The two kinds have the same methods. Each takes `scales`, by which its rows and columns are
-multiplied, and the `size` of H. `load` takes matrices that add up to H, and the blocks of J by their
-first rows, and returns whether all is finite. `factorize` returns whether there are as many positive
-eigenvalues as H has rows, and as many negative ones as J has. `solve` takes a vector, or several as
-rows.
+multiplied, and the `size` of H. `load` takes matrices that add up to H, and the blocks of J by
+their first rows, and returns whether all is finite. `factorize` returns whether there are as many
+positive eigenvalues as H has rows, and as many negative ones as J has. `solve` takes a vector, or
+several as rows.
 """
 
 from downslope._engine.checks import Array

@@ -16,6 +16,12 @@ from downslope._engine.checks import Array
 Parts: TypeAlias = Mapping[int, _core.SparseRows]
 
 
+def has_inertia(pivots: Array, positive: int) -> bool:
+    """Whether so many are positive, and all others negative."""
+    is_right = np.count_nonzero(pivots > 0) == positive
+    return bool(is_right and np.count_nonzero(pivots < 0) == pivots.size - positive)
+
+
 class SparseSaddlePoint:
     """It keeps the union of all the patterns that it has seen, so it seldom needs a new order."""
 
@@ -88,9 +94,7 @@ class SparseSaddlePoint:
                 if "not quasi-definite" not in str(error):
                     raise
                 return False
-        pivots = self._solver.factors()[1]
-        counts = np.count_nonzero(pivots > 0), np.count_nonzero(pivots < 0)
-        return counts == (self._size, self._order - self._size)
+        return has_inertia(self._solver.factors()[1], self._size)
 
     def solve(self, right_side: Array) -> Any:
         if right_side.ndim == 1:
