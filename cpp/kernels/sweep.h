@@ -55,15 +55,15 @@ struct Entries {
   bool in_cache;  // Probably, so that prefetching would only take the CPU's time.
 };
 
-// Steps the entries from `i` on that one V holds. Returns whether all had finite gradients. If not,
-// kTestsAll has stepped the others, or without a guard all, and any other loop has changed nothing.
+// Steps the entries from `i` on that one V holds, whose gradients are `raw`. Returns whether all
+// those are finite. If not, kTestsAll has stepped the others, or without a guard all, and any other
+// loop has changed nothing.
 template <unsigned Has, class V, class T, class Rule>
 DOWNSLOPE_INLINE bool step_entries(const Rule& rule, const Stages<T>& stages, const Entries<T>& e,
-                                   size_t i) {
+                                   size_t i, const V raw) {
   constexpr RuleInfo kInfo = Rule::kInfo;
   constexpr int kStates = kInfo.states;
   constexpr bool kAll = Has == kTestsAll;
-  const V raw = load<V>(e.gradient + i);
 
   // All loads come before the first store, which they might otherwise have to wait for.
   const V old = load<V>(e.weights + i);
@@ -116,10 +116,17 @@ template <unsigned Has, class T, class Rule>
   const Rule rule = given_rule;
   const Stages<T> stages = given_stages;
   const Entries<T> e = entries;
+  const size_t end = e.n / kLanes * kLanes;
+  if (end == 0) return 0;
+  // The gradient is loaded a line early. On Intel's CPUs a load waits for an earlier store whose
+  // address has the same low bits, as when malloc has put the weights right after the gradient.
+  auto next = load<LinePack<T>>(e.gradient);
   size_t i = 0;
-  for (const size_t end = e.n / kLanes * kLanes; i < end; i += kLanes) {
+  for (; i < end; i += kLanes) {
     if constexpr (Has != kInCache) prefetch_entries<Rule>(e, i);
-    if (!step_entries<Has, LinePack<T>>(rule, stages, e, i)) break;
+    const auto raw = next;
+    next = load<LinePack<T>>(e.gradient + (i + kLanes < end ? i + kLanes : i));
+    if (!step_entries<Has>(rule, stages, e, i, raw)) break;
   }
   return i;
 }
@@ -136,12 +143,13 @@ template <class T, class Rule>
     const Entries<T> e = entries;
     for (const size_t last = e.n - kLanes; i <= last; i += kLanes) {
       prefetch_entries<Rule>(e, i);
-      if (!step_entries<kTestsAll, LinePack<T>>(rule, stages, e, i)) all_good = false;
+      if (!step_entries<kTestsAll>(rule, stages, e, i, load<LinePack<T>>(e.gradient + i)))
+        all_good = false;
     }
   }
   if (i < entries.n) prefetch_entries<Rule>(entries, i);
   for (; i < entries.n; ++i)
-    all_good &= step_entries<kTestsAll, T>(given_rule, given_stages, entries, i);
+    all_good &= step_entries<kTestsAll>(given_rule, given_stages, entries, i, entries.gradient[i]);
   return all_good;
 }
 
