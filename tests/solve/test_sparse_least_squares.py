@@ -89,6 +89,14 @@ def test_a_bundle_adjustment(least_squares, form):
     assert result.nfev < 200
 
 
+def test_a_bundle_adjustment_ten_times_as_large_takes_as_many_steps():
+    problem = BundleAdjustment(35_000)
+    result = ds.least_squares(problem.residuals, problem.start, problem.jacobian, max_iter=10)
+    assert result.success, result.message
+    # The noise has a deviation of 1e-3, and the fit takes up one residual for each variable.
+    assert 2 * result.cost / (result.fun.size - result.x.size) == pytest.approx(1e-6, rel=0.03)
+
+
 @both_names
 @pytest.mark.parametrize("form", ["matrix", "pattern"])
 def test_an_ill_conditioned_equation_of_many_variables(least_squares, form):

@@ -163,7 +163,7 @@ class SparseMarquardt:
         right_side = -gradient if mask is None else -gradient * mask
         solve = functools.partial(conjugate_gradients, product, right_side, forcing)
         if self._matrix is None:
-            scaled = (1 / (self._squares + diagonal)).__mul__
+            scaled = functools.partial(_core.multiply, 1 / (self._squares + diagonal))
             if not isinstance(products, _core.SparseRows):
                 return solve(_MOST_PRODUCTS, scaled).step
             found = solve(self._most_products or _FEWEST_PRODUCTS, scaled)

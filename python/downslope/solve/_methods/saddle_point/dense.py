@@ -77,10 +77,10 @@ class DenseSaddlePoint:
         if self.diagonal.size > _SMALL_ORDER:
             if self._count > size:
                 self._first, self._rest, self._coupling = self._rest, self._first, jacobian.T
-                self._divide = below.__rtruediv__
+                self._divide = lambda rows: rows / below
                 return below, self._full_hessian() - _weighted_square(jacobian.T, below)
             if self._hessian is None:
-                self._divide = above.__rtruediv__
+                self._divide = lambda rows: rows / above
                 return above, np.diag(below) - _weighted_square(jacobian, above)
             if divide := _by_cholesky(self._full_hessian(), 1):
                 self._divide = divide
