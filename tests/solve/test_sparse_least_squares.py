@@ -151,6 +151,21 @@ def test_variables_of_one_colour_share_no_row(seed):
     assert colours.max() < (is_entry.T @ is_entry).sum(axis=1).max()
 
 
+@pytest.mark.parametrize("widths", [[1, 1, 1], [3, 1, 6, 2], [16, 2], [17]])
+def test_the_preconditioner_inverts_the_blocks_of_variables_that_share_their_rows(widths, rng):
+    groups = np.repeat(np.arange(len(widths)), widths)
+    matrix = (
+        rng.standard_normal((80, groups.size)) * (rng.random((80, len(widths))) < 0.5)[:, groups]
+    )
+    weights, added, vector = rng.random(80), rng.random(groups.size), rng.random(groups.size)
+    blocks = _core.SparseRows(matrix).normal_blocks(weights)
+    blocks.factorize(added)
+    groups[16:] += 9  # No block is larger.
+    expected = matrix.T * weights @ matrix * (groups == groups[:, None])
+    assert_allclose(blocks.diagonal(), expected.diagonal())
+    assert_allclose(blocks.solve(vector), np.linalg.solve(expected + np.diag(added), vector))
+
+
 def test_a_band_takes_as_many_colours_as_it_is_wide():
     band = bratu(1000).jacobian(np.zeros(1000)).tocsc()
     assert set(_core.Sparsity(1000, band.indptr, band.indices).colours) == {0, 1, 2}

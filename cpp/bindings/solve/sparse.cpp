@@ -1,6 +1,7 @@
 // The sparse matrices of the solvers, with single passes for which SciPy would make several.
 #include "bindings/module.h"
 #include "bindings/solve/vectors.h"
+#include "solve/block_jacobi.h"
 
 namespace downslope {
 namespace {
@@ -131,17 +132,8 @@ class SparseRows {
     return sum_of_rows([&](std::size_t i) { return row(i).times(x) * (w ? w[i] : 1); });
   }
 
-  // The diagonal of that matrix.
-  DoubleArray normal_diagonal(py::handle weights) const {
-    const double* const w = doubles_or_null(weights, m());
-    DoubleArray result = tabulate(n_, [](std::size_t) { return 0; });
-    double* const sums = result.mutable_data();
-    for (std::size_t i = 0; i < m(); ++i) {
-      for (std::size_t k = starts_[i]; k < starts_[i + 1]; ++k) {
-        sums[columns_[k]] += values_[k] * values_[k] * (w ? w[i] : 1);
-      }
-    }
-    return result;
+  solve::BlockJacobi normal_blocks(py::handle weights) const {
+    return {m(), n_, [this](std::size_t i) { return row(i); }, doubles_or_null(weights, m())};
   }
 
   // As `row_sizes` of a dense matrix.
@@ -200,6 +192,19 @@ class SparseRows {
 }  // namespace
 
 void bind_sparse(py::module_& module) {
+  using Blocks = solve::BlockJacobi;
+  py::class_<Blocks>(module, "BlockJacobi")
+      .def("diagonal",
+           [](const Blocks& self) {
+             return tabulate(self.size(), [&](std::size_t j) { return self.diagonal(j); });
+           })
+      .def("factorize",
+           [](Blocks& self, py::handle added) { self.factorize(doubles(added, self.size())); })
+      .def("solve", [](const Blocks& self, py::handle vector) {
+        DoubleArray x = to_numpy(doubles(vector, self.size()), self.size());
+        self.solve(x.mutable_data());
+        return x;
+      });
   using Self = SparseRows;
   py::class_<Self>(module, "SparseRows")
       .def(py::init<std::size_t, const Self::Starts&, const Self::Indices&, const Self::Values&>())
@@ -215,7 +220,7 @@ void bind_sparse(py::module_& module) {
       .def("times", &Self::times)
       .def("transposed_times", &Self::transposed_times)
       .def("normal_times", &Self::normal_times)
-      .def("normal_diagonal", &Self::normal_diagonal)
+      .def("normal_blocks", &Self::normal_blocks)
       .def("row_sizes", &Self::row_sizes)
       .def("column_peaks", &Self::column_peaks);
 }

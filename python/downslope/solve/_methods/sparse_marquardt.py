@@ -1,8 +1,8 @@
 """Levenberg-Marquardt's steps for a Jacobian that is sparse, or only an operator.
 
 Conjugate gradients solve (JᵀJ + λ·D²)·v = -g roughly (Wright and Holt, 1985), and λ follows the
-gain of each step (Nielsen, 1999). Their preconditioner is the diagonal, until they prove slow. From
-then on it is a sparse factorization, whose cost depends on the pattern and may be far higher.
+gain of each step (Nielsen, 1999). Their preconditioner is block diagonal, until they prove slow.
+From then on it is a sparse factorization, whose cost depends on the pattern and may be far higher.
 """
 
 import functools
@@ -27,6 +27,7 @@ _FASTEST_FALL, _FALL_IF_BETTER = 1e-2, 1 / 3
 # A solve leaves the share of the gradient by which the last step's gain missed the model's, within
 # this range. One that may end the run takes the lower end.
 _FORCING = 1e-3, 0.1
+_AS_GOOD = 2 * _FORCING[0]  # In place of such a solve, a damped step may leave this share.
 # A solve may take as many products as a factorization is expected to cost, within this range. A
 # banded matrix is ordered and factorized in the time of some dozens.
 _FEWEST_PRODUCTS, _MOST_PRODUCTS = 200, 5000
@@ -64,7 +65,8 @@ class SparseMarquardt:
         """False if anything is not finite."""
         self._point, self._least_damping = point, self._problem.gradient_accuracy**2
         self._weights = None if point.weights is None else point.weights.roots() ** 2
-        self._squares = squares = point.products.normal_diagonal(self._weights)
+        self._blocks = point.products.normal_blocks(self._weights)
+        self._squares = squares = self._blocks.diagonal()
         if not math.isfinite(_core.peak(squares) + point.gradient_norm):
             return False
         if (scales := self._problem.scales) is not None and self._problem.scales_are_known:
@@ -87,6 +89,12 @@ class SparseMarquardt:
         return self._gain(step), step, _core.peak(point.projected_gradient / lengths) / (norm or 1)
 
     def sharpen(self) -> Array:
+        if self._newton is None and self._proposal is not None and self._matrix is None:
+            # By the end of a run, the damping has often ceased to matter.
+            point, roots = self._point, self._is_free / np.sqrt(self._units)
+            left = point.gradient + point.products.normal_times(self._proposal, self._weights)
+            if _core.distance(left * roots) <= _AS_GOOD * _core.distance(point.gradient * roots):
+                self._newton = self._proposal
         if self._newton is None:
             settings = self._least_damping, _FORCING[0]
             self._newton = self._solve(self._point.gradient, self._is_free, *settings)
@@ -163,7 +171,11 @@ class SparseMarquardt:
         right_side = -gradient if mask is None else -gradient * mask
         solve = functools.partial(conjugate_gradients, product, right_side, forcing)
         if self._matrix is None:
-            scaled = functools.partial(_core.multiply, 1 / (self._squares + diagonal))
+            self._blocks.factorize(np.where(is_free, damping, _HELD) * self._units)
+
+            def scaled(v: Array) -> Array:
+                return self._blocks.solve(v) if mask is None else self._blocks.solve(v) * mask
+
             if not isinstance(products, _core.SparseRows):
                 return solve(_MOST_PRODUCTS, scaled).step
             found = solve(self._most_products or _FEWEST_PRODUCTS, scaled)

@@ -13,6 +13,22 @@ from downslope.solve._problem.sparsity import check_dense_size, is_operator, spa
 _PROBES = 12
 
 
+class _Diagonal:
+    """As `_core.BlockJacobi`, with blocks of one."""
+
+    def __init__(self, entries: Array) -> None:
+        self._entries = self._damped = entries
+
+    def diagonal(self) -> Array:
+        return self._entries
+
+    def factorize(self, added: Array) -> None:
+        self._damped = self._entries + added
+
+    def solve(self, x: Array) -> Array:
+        return np.asarray(x / self._damped)
+
+
 class _Operator:
     """A LinearOperator, with the methods of `_core.SparseRows` that least squares calls."""
 
@@ -30,11 +46,11 @@ class _Operator:
         image = self.times(x)
         return self.transposed_times(image if weights is None else weights * image)
 
-    def normal_diagonal(self, weights: Array | None) -> Array:
+    def normal_blocks(self, weights: Array | None) -> _Diagonal:
         """An estimate (Hutchinson, 1989)."""
         rng, roots = np.random.default_rng(0), 1 if weights is None else np.sqrt(weights)
         probes = (roots * rng.standard_normal(self._rows) for _ in range(_PROBES))
-        return np.asarray(sum(self.transposed_times(probe) ** 2 for probe in probes) / _PROBES)
+        return _Diagonal(np.mean([self.transposed_times(probe) ** 2 for probe in probes], axis=0))
 
 
 Products: TypeAlias = _core.SparseRows | _Operator

@@ -226,5 +226,5 @@ class Residuals(Objective):
 
     def curvatures(self, point: Any, direction: Array) -> Array:
         if not self.is_dense:
-            return np.asarray(point.products.normal_diagonal(None) * direction)
+            return np.asarray(point.products.normal_blocks(None).diagonal() * direction)
         return np.asarray(np.einsum("ki,ki->i", point.jacobian, point.jacobian) * direction)
