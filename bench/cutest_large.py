@@ -27,6 +27,8 @@ from bench.solvers import SOLVED
 SIZES, AIMED_SIZE = (100, 5000), 500  # Of a problem's sizes, that nearest to the aim is taken.
 MOST_ITERATIONS, MOST_SECONDS = 3000, 20  # For each method. The first is IPOPT's default.
 MOST_ELEMENTS = 20_000  # Tracing and differentiating more of them takes minutes.
+# IPOPT widens each limit by 1e-8, which lowers some objectives by more than the first of these.
+NEAR = SOLVED, 1e-2
 CACHE = Path("build/cutest")
 
 
@@ -240,14 +242,8 @@ def counts():
     names = list(catalogue())
     with get_context("spawn").Pool() as pool:
         runs = dict(zip(names, pool.map(outcomes, names, chunksize=1), strict=True))
-    yield (
-        "problems",
-        "method",
-        "converged",
-        "at the best value",
-        "infeasible successes",
-        "iterations",
-    )
+    nearness = (f"within {share:g} of the best" for share in NEAR)
+    yield "problems", "method", "converged", *nearness, "infeasible successes", "iterations"
     for half, is_held in (("held out", True), ("used in development", False)):
         table = np.array(
             [run for name, run in runs.items() if run and is_held_out(name) == is_held]
@@ -255,8 +251,8 @@ def counts():
         value, violation, success, iterations = np.moveaxis(table, 2, 0)
         is_feasible = (violation <= cutest.FEASIBLE) & np.isfinite(value)
         best = np.min(value, axis=1, keepdims=True, initial=np.inf, where=is_feasible)
-        is_best = is_feasible & (value <= best + SOLVED * np.maximum(np.abs(best), 1))
-        columns = is_feasible & (success > 0), is_best, ~is_feasible & (success > 0)
+        near = (is_feasible & (value <= best + share * np.maximum(abs(best), 1)) for share in NEAR)
+        columns = is_feasible & (success > 0), *near, ~is_feasible & (success > 0)
         for k, method in enumerate(("downslope", "IPOPT")):
             figures = (column[:, k].sum() for column in columns)
             yield f"{len(table)} {half}", method, *figures, np.median(iterations[:, k])

@@ -23,7 +23,8 @@ CONSTRAINED = {
     "entropy": problems.MaximumEntropy,
     "portfolio": problems.FactorPortfolio,
 }
-MOST_FOR_TRUST_CONSTR = 10**3  # It takes most of a minute on some of the next size.
+# Beyond these sizes, two of SciPy's calls would only lengthen the run: neither is the fastest peer.
+MOST_FOR_TRUST_CONSTR, MOST_FOR_UNSCALED = 10**3, 10**4
 SAME_VALUE = 1e-2  # A peer's default tolerance may leave its objective this far from ours.
 
 
@@ -85,11 +86,13 @@ def bundle(size, has_jacobian):
         contender = Contender(run)
         return contender
 
-    return {
+    contenders = {
         OURS: partial(build, ds.optimize.least_squares),
-        "SciPy": partial(build, optimize.least_squares),
         'SciPy, x_scale="jac"': partial(build, optimize.least_squares, x_scale="jac"),
     }
+    if size <= MOST_FOR_UNSCALED:
+        contenders["SciPy"] = partial(build, optimize.least_squares)
+    return contenders
 
 
 def memory_of(name, size):
@@ -113,32 +116,20 @@ def memory():
         yield name, *(f"{peak / 1e6:.3g}" for peak in peaks)
 
 
+def at_each_size(name, contenders, bar):
+    for label, size in SIZES.items():
+        is_slow = size == max(SIZES.values())
+        settings = {"tolerance": None, "slow": is_slow, "most_rounds": 3 if is_slow else None}
+        yield Workload(f"sparse-{name}-{label}", partial(contenders, size), [Bar(bar)], **settings)
+
+
 WORKLOADS = [
-    Table("sparse-memory", memory),
     *(
-        Workload(
-            f"sparse-{name}-{label}",
-            partial(constrained, kind, size),
-            [Bar(1)],
-            None,
-            None,
-            size > 10**4,
-            3 if size > 10**4 else None,
-        )
+        w
         for name, kind in CONSTRAINED.items()
-        for label, size in SIZES.items()
+        for w in at_each_size(name, partial(constrained, kind), 1)
     ),
-    *(
-        Workload(
-            f"sparse-bundle-{name}-{label}",
-            partial(bundle, size, name == "jac"),
-            [Bar(1.5)],
-            None,
-            None,
-            size > 10**4,
-            2 if size > 10**4 else None,
-        )
-        for name in ("jac", "pattern")
-        for label, size in SIZES.items()
-    ),
+    *at_each_size("bundle-jac", partial(bundle, has_jacobian=True), 1.5),
+    *at_each_size("bundle-pattern", partial(bundle, has_jacobian=False), 1.5),
+    Table("sparse-memory", memory),
 ]
