@@ -83,8 +83,9 @@ class NewtonSystem:
             if self.shift:
                 self.shift *= _GROWTH if self._last_shift else _FIRST_GROWTH
             elif self._last_shift:
-                # The multipliers, and so the Hessian, may have fallen by far more than that.
-                enough = max(self._matrix.hessian_peak, _FIRST_SHIFT)
+                # The multipliers, and so the Hessian, may have fallen by far more than that. Its
+                # largest entry would make a diagonal one singular.
+                enough = max(2 * self._matrix.hessian_peak, _FIRST_SHIFT)
                 self.shift = max(min(_SHIFT_FALL * self._last_shift, enough), _LEAST_SHIFT)
             else:
                 self.shift = _FIRST_SHIFT
