@@ -82,11 +82,10 @@ class SparseMarquardt:
         """As that of `_core.Marquardt`, but of a damped step until `sharpen` has been called."""
         point = self._point
         step = self._damped_step() if self._newton is None else self._newton
-        norm = _core.distance(
-            point.slopes if self._weights is None else point.slopes / self._weights**0.5
-        )
+        weighted = point.slopes if self._weights is None else point.slopes / np.sqrt(self._weights)
         lengths = np.sqrt(np.where(self._squares > 0, self._squares, 1))
-        return self._gain(step), step, _core.peak(point.projected_gradient / lengths) / (norm or 1)
+        cosine = _core.peak(point.projected_gradient / lengths) / (_core.distance(weighted) or 1)
+        return self._gain(step), step, cosine
 
     def sharpen(self) -> Array:
         if self._newton is None and self._proposal is not None and self._matrix is None:
@@ -124,7 +123,12 @@ class SparseMarquardt:
                     return new
             elif not self._gain(step) > least_gain:
                 break
-            self._damping, growth = self._damping * growth, 2 * growth
+            # The damping may have fallen far below the curvature along the step, and so do nothing.
+            curvature = -_core.dot(point.gradient, step) / (
+                _core.dot(step, self._units * step) or 1
+            )
+            self._damping = growth * max(self._damping, curvature / 2 if failures == 0 else 0)
+            growth *= 2
         self.restart()
         return None
 
