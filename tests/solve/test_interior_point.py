@@ -180,9 +180,8 @@ def test_a_sparse_linear_program_with_ranges_agrees_with_highs(seed):
         lambda x: (cost @ x, cost), 0 * cost, jac=True, bounds=bounds, constraints=rows
     )
     assert result.success
-    assert result.fun == pytest.approx(
-        optimize.milp(cost, bounds=bounds, constraints=rows).fun, rel=1e-7
-    )
+    exact = optimize.milp(cost, bounds=bounds, constraints=(matrix.toarray(), lower, upper))
+    assert result.fun == pytest.approx(exact.fun, rel=1e-7)
 
 
 @pytest.mark.parametrize(("size", "rows"), [(300, 2), (301, 2), (20, 2000), (20, 2001)])
