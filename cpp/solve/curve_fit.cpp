@@ -155,7 +155,7 @@ void CurveFit::linearize() {
             : step <= settings_.xtol * std::min(terms_, variation()) ? FitStatus::small_step
                                                                      : FitStatus::running;
   // A column that seems to depend on the others may not. Only a step along it can tell.
-  if (ending_ != FitStatus::running && !tries_all_columns_ && steps_.model().has_dropped()) {
+  if (ending_ != FitStatus::running && !tries_all_columns_ && steps_.is_rank_deficient()) {
     tries_all_columns_ = true;
     steps_.restart();
     return linearize();

@@ -49,7 +49,7 @@ bool Marquardt::linearize(const double* x, double cost, const Linearization& at)
   at_ = at, cost_ = cost, failures_ = 0;
   model_.factorize(units_);
   model_.solve(0, is_held_, newton_);
-  reducible_ = model_.predicted_gain(newton_);
+  reducible_ = model_.predicted_gain(newton_), is_rank_deficient_ = model_.has_dropped();
   return true;
 }
 

@@ -25,6 +25,8 @@ class Marquardt {
   // Of the Gauss-Newton step over the variables that no bound holds: its gain, and the step.
   double reducible() const { return reducible_; }
   double newton_step(size_t j) const { return step_of(newton_, j); }
+  // Whether one of those variables' columns is not zero, and depends on the others.
+  bool is_rank_deficient() const { return is_rank_deficient_; }
   // The largest cosine between the residuals and one of those variables' columns.
   double cosine() const;
 
@@ -33,8 +35,8 @@ class Marquardt {
   Outcome judge(double cost, const double* residuals);
   // For an accepted point that has turned out to be unusable.
   void shorten();
-  // Forgets the trust region.
-  void restart() { radius_ = 0; }
+  // Forgets the trust region, and the earlier columns' lengths, which may have been those of noise.
+  void restart() { radius_ = 0, remembered_.assign(n_, 0); }
 
   const Vector& trial() const { return trial_; }
   const Bounds& bounds() const { return bounds_; }
@@ -60,7 +62,7 @@ class Marquardt {
   double cost_ = 0, reducible_ = 0, least_gain_ = 0, predicted_ = 0;
   double radius_ = 0, length_ = 0, damping_ = 0;  // The first two are of D·v.
   double bend_ = 0, straight_gain_ = 0;  // ‖a‖ / ‖v‖, and the gain of v over that predicted.
-  bool is_correcting_ = false;
+  bool is_correcting_ = false, is_rank_deficient_ = false;
   int failures_ = 0;
 };
 

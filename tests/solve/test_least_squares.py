@@ -43,6 +43,29 @@ def test_nists_certified_values_and_deviations(name, start):
     assert_allclose(np.sqrt(np.diag(result.covariance())), problem.deviations, rtol=10.0**-digits)
 
 
+@pytest.mark.parametrize("library", [ds, ds.optimize])
+def test_a_fit_that_loses_rank_is_made_again(library):
+    """The first step saturates an exponential, and rounding decides the next one."""
+    problem = nist.load("Rat43")
+    for k in range(20):
+        fit = library.least_squares(problem.residuals, problem.starts[0] * (1 + 1e-14 * k))
+        assert fit.success
+        assert_allclose(fit.x, problem.certified, rtol=1e-3)
+
+
+def test_a_second_fit_that_runs_out_of_calls_leaves_the_first():
+    def residuals(p):  # Beyond the first step, only the sum counts.
+        return [p[0] + p[1] - 3, max(p[0] - p[1], 0) + 1]
+
+    whole = ds.least_squares(residuals, [2, 1.5])
+    costs = whole.history["fun"]
+    assert np.diff(costs).max() > 0.1  # It has started again.
+    before_that = int(whole.history["nfev"][np.diff(costs).argmax() + 1]) - 1
+    for limit in range(before_that, whole.nfev):
+        fit = ds.least_squares(residuals, [2, 1.5], max_evaluations=limit)
+        assert (fit.success, fit.cost) == (True, pytest.approx(0.5))
+
+
 @pytest.mark.parametrize("name", ["Rat42", "MGH10", "Eckerle4", "BoxBOD"])
 def test_minimize_claims_no_success_on_a_plateau(name):
     problem = nist.load(name)

@@ -277,3 +277,30 @@ def test_a_pattern_does_not_survive_correlated_errors():
     pattern = np.repeat(np.eye(2), 2, axis=0)
     found = ds.optimize.curve_fit(model, y, y, sigma=sigma, method="trf", jac_sparsity=pattern)
     assert_allclose(found[0], optimize.curve_fit(model, y, y, sigma=sigma)[0], rtol=1e-6)
+
+
+@both_names
+@pytest.mark.parametrize(("weight", "room"), [(1e7, np.inf), (1e8, np.inf), (1e5, 0.1)])
+def test_a_row_of_a_large_weight_hides_no_other(least_squares, weight, room, rng):
+    """The row holds the sum at zero, so the answer is the data, shifted and clipped."""
+    seen = np.sin(np.linspace(0, np.pi, 120)) + rng.normal(0, 0.1, 120)
+    matrix = sparse.csr_array(np.r_[np.eye(120), np.full((1, 120), weight)])
+    shift = optimize.brentq(lambda s: np.clip(seen - s, -room, room).sum(), -5, 5)
+    fit = least_squares(
+        lambda x: matrix @ x - np.r_[seen, 0], np.zeros(120), lambda x: matrix, bounds=(-room, room)
+    )
+    assert fit.success
+    assert_allclose(fit.x, np.clip(seen - shift, -room, room), atol=1e-4)
+
+
+@both_names
+@pytest.mark.parametrize("size", [300, 1001])
+def test_an_unfinished_solve_with_an_operator_ends_no_run(least_squares, size):
+    """A beam's fourth differences. The smaller operator can be factorized as a matrix."""
+    second = sparse.diags_array([1.0, -2, 1], offsets=[-1, 0, 1], shape=(size, size)).tocsr()
+    fourth, shape = aslinearoperator(second @ second), np.sin(np.linspace(0, np.pi, size + 2)[1:-1])
+    limit = {
+        "max_iter" if least_squares is ds.least_squares else "max_nfev": 50 if size < 1000 else 3
+    }
+    fit = least_squares(lambda x: fourth @ (x - shape), np.zeros(size), lambda x: fourth, **limit)
+    assert fit.success == (size < 1000) == np.allclose(fit.x, shape, atol=1e-6)

@@ -47,6 +47,11 @@ class BoundMarquardt {
     return py::make_tuple(steps_.reducible(), step, steps_.cosine());
   }
 
+  bool is_rank_deficient() {
+    const InUse guard(ready());
+    return steps_.is_rank_deficient();
+  }
+
   // `evaluate` makes a point from an x. Returns the one that was accepted, or None.
   py::object step(py::handle evaluate, double least_gain) {
     using enum Marquardt::Outcome;
@@ -239,6 +244,7 @@ void bind_least_squares(py::module_& module) {
       .def(py::init<std::size_t, py::handle, py::handle, py::handle>())
       .def("linearize", &BoundMarquardt::linearize)
       .def("outlook", &BoundMarquardt::outlook)
+      .def("is_rank_deficient", &BoundMarquardt::is_rank_deficient)
       .def("step", &BoundMarquardt::step)
       .def("restart", &BoundMarquardt::restart)
       .def("shorten", &BoundMarquardt::shorten);

@@ -20,7 +20,7 @@ from downslope.solve._problem.arrays import Function, flat_start
 from downslope.solve._problem.domain import Domain
 from downslope.solve._problem.jacobians import dense_jacobian, with_scaled_rows
 from downslope.solve._problem.point import Point
-from downslope.solve._problem.residuals import Residuals
+from downslope.solve._problem.residuals import ResidualPoint, Residuals
 from downslope.solve._problem.robust import robust_loss
 from downslope.solve._request import Request
 from downslope.solve._tracking.monitor import Stop
@@ -218,13 +218,14 @@ def solve_least_squares(
         return solve_unconstrained(problem.start_at(domain.nearest(x)), steps, run, None)
 
     point, verdict = _driver.run_to_end(whole_run, lambda: problem.incumbent, run, request, total)
-    if verdict is verdicts.STATIONARY and steps.met:
-        verdict = Verdict(verdict.status, f"The fit is within {' and '.join(steps.met)}.")
+    assert isinstance(point, ResidualPoint)
+    if (met := point.met) and verdict is verdicts.STATIONARY:
+        verdict = Verdict(verdict.status, f"The fit is within {' and '.join(met)}.")
     point = point if verdict.success else problem.lowest(point)
     result = _result(*_driver.finish(point, verdict, run))
     if problem.as_given and (request.is_strict or sparsity is not None or not problem.is_dense):
         result.jac = problem.as_given(result.jac)
-    return result, problem, steps.met
+    return result, problem, met
 
 
 def _result(point: Any, fields: dict[str, Any]) -> LeastSquaresResult:

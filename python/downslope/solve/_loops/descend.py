@@ -8,6 +8,7 @@ from downslope.solve._loops import diagnosis, verdicts
 from downslope.solve._loops.convergence import GradientTest
 from downslope.solve._loops.judge import Judge, ScipyTolerances, has_goal
 from downslope.solve._methods.base import Method
+from downslope.solve._problem.objective import EvaluationsSpent
 from downslope.solve._problem.point import Point
 from downslope.solve._tracking.result import Status, Verdict
 from downslope.solve._tracking.run import Run
@@ -144,7 +145,7 @@ class _Descend:
         if lower := self._method.leave_saddle(point):
             return lower
         is_flat = diagnosis.flat_variables(point, self._start) if point.own is point else None
-        self.is_on_plateau = is_flat is not None
+        self.is_on_plateau = is_flat is not None or self._method.has_lost_rank(point)
         return None if is_flat is None else diagnosis.leave_plateau(point, self._start, is_flat)
 
     def _explain_runaway(self, point: Point) -> Verdict:
@@ -207,6 +208,8 @@ def _descend_twice_if_in_doubt(
     try:
         again = _Descend(start, cautious, run, test, tolerance, tolerances)
         second, outcome = again.until_verdict(run.observe)
+    except EvaluationsSpent:
+        second, outcome = start, verdicts.STALLED
     finally:
         objective.consider(point)
     margin = point.noise + method.tolerance * test.reference(point)

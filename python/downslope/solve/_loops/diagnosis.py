@@ -210,6 +210,8 @@ def examine_stall(point: Point, method: Method, test: GradientTest) -> Point | V
     is_level = abs(line.start_slope) <= point.noise
     if not is_level and (lower := newton.follow(line)) and lower.value < point.value - point.noise:
         return lower
+    if method.was_cut_short():
+        return verdicts.STALLED
     has_arrived = (
         is_level or is_within_reach(point, line.direction) or test.holds(point, TIGHT_TOLERANCE)
     )

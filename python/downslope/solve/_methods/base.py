@@ -50,6 +50,14 @@ class Method:
         """A lower point near a stationary one, if the method looks for such."""
         return None
 
+    def was_cut_short(self) -> bool:
+        """Whether it has given up on the equations for Newton's step, which is then unknown."""
+        return False
+
+    def has_lost_rank(self, point: Point) -> bool:
+        """Whether f has ceased to depend on some combination of the variables."""
+        return False
+
     def restarted(self, first_share: float) -> "Method | None":
         """The method made ready for a new run, with this share of its usual first step."""
         return None

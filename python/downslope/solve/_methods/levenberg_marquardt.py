@@ -37,7 +37,8 @@ class Tolerances(NamedTuple):
 
 class LevenbergMarquardt(Method):
     tolerance = TIGHT_TOLERANCE
-    met: tuple[str, ...] = ()  # The names of the `Tolerances` that have ended the run.
+    _first_was_deficient: bool | None = None  # In rank, of the first Jacobian.
+    _is_cautious = False
 
     def __init__(self, problem: Residuals, tolerances: Tolerances | None) -> None:
         """The variables are scaled by the Jacobian's columns, unless the caller gives scales."""
@@ -90,13 +91,13 @@ class LevenbergMarquardt(Method):
         steepest = _core.peak(point.projected_gradient)
         self._gradient_unit = self._gradient_unit or min(steepest, 1)
         is_short = max(self._length, _core.distance(step)) < xtol * _core.distance(point.x)
-        self.met = (
+        point.met = (
             ("gtol",) * (steepest < gtol * self._gradient_unit or cosine < most_cosine)
             + ("ftol",) * (max(self._gain, reducible) < ftol * abs(point.value))
             # One large variable must not speak for the others.
             + ("xtol",) * (is_short and _core.peak(step / point.sizes) < xtol)
         )
-        return bool(self.met)
+        return bool(point.met)
 
     def _has_little_left(self, point: ResidualPoint) -> bool:
         (reducible, step, _), cost = self._outlook, abs(point.value)
@@ -122,8 +123,29 @@ class LevenbergMarquardt(Method):
         bound = max(point.noise, share * abs(point.value))
         return self._holds(lambda _: self._outlook[0] <= bound, point)
 
+    def was_cut_short(self) -> bool:
+        return isinstance(self._steps, SparseMarquardt) and self._steps.was_cut_short
+
+    def has_lost_rank(self, point: Any) -> bool:
+        return self._first_was_deficient is False and self._is_deficient(point)
+
+    def _is_deficient(self, point: ResidualPoint) -> bool:
+        if not (self._linearize(point) and isinstance(self._steps, _core.Marquardt)):
+            return False
+        return self._steps.is_rank_deficient()
+
+    def restarted(self, first_share: float) -> Method | None:
+        """The share is that of `shorten`. A large fit, which is sparse, is not made twice."""
+        if not self._problem.is_dense:
+            return None
+        again = LevenbergMarquardt(self._problem, self._tolerances)
+        again._is_cautious = True
+        return again
+
     def step(self, point: Any) -> Point | None:
         problem = point.problem
+        if self._first_was_deficient is None:
+            self._first_was_deficient = self._is_deficient(point)
         while self._linearize(point):
             new: Point | None = self._steps.step(problem.at, problem.eps * abs(point.value))
             if new is None:
@@ -131,9 +153,10 @@ class LevenbergMarquardt(Method):
             if self._is_blocked(point, new):
                 self._steps.restart()
                 break
-            if new.is_finite:
+            if not self._is_cautious and new.is_finite:
                 self._gain, self._length = point.value - new.value, new.distance_from(point)
                 return new
+            self._is_cautious = False
             self._steps.shorten()
         return None
 

@@ -13,11 +13,12 @@ import numpy as np
 
 from downslope import _core
 from downslope._engine.checks import Array
-from downslope.solve._methods.conjugate_gradients import conjugate_gradients
+from downslope.solve._methods.conjugate_gradients import Solution, conjugate_gradients
 from downslope.solve._methods.saddle_point import SparseSaddlePoint
-from downslope.solve._problem.arrays import Product
+from downslope.solve._problem.arrays import Product, dense
 from downslope.solve._problem.point import Point
 from downslope.solve._problem.residuals import ResidualPoint, Residuals
+from downslope.solve._problem.sparsity import sparse_rows
 
 _FIRST_DAMPING = 1e-3  # Marquardt's, for columns of unit length.
 _SCALING_DECAY, _SUFFICIENT_GAIN = 0.5, 1e-4  # As in cpp/solve/marquardt.cpp.
@@ -25,9 +26,13 @@ _SCALING_DECAY, _SUFFICIENT_GAIN = 0.5, 1e-4  # As in cpp/solve/marquardt.cpp.
 # and to at most the second after one that has gained more than it promised.
 _FASTEST_FALL, _FALL_IF_BETTER = 1e-2, 1 / 3
 # A solve leaves the share of the gradient by which the last step's gain missed the model's, within
-# this range. One that may end the run takes the lower end.
+# this range.
 _FORCING = 1e-3, 0.1
-_AS_GOOD = 2 * _FORCING[0]  # In place of such a solve, a damped step may leave this share.
+# Rows of a large weight may make up nearly all of the gradient, and hide the rest from such a
+# solve. One that may end the run goes on until the gradient, for columns of unit length, is this
+# share of the residuals. That is enough for weights that differ by a factor of 10⁶.
+_LAST_COSINE = 1e-9
+_AS_GOOD = 2  # In place of that solve, a damped step may leave this multiple of as much.
 # A solve may take as many products as a factorization is expected to cost, within this range. A
 # banded matrix is ordered and factorized in the time of some dozens.
 _FEWEST_PRODUCTS, _MOST_PRODUCTS = 200, 5000
@@ -37,6 +42,8 @@ _OPERATIONS_PER_ENTRY = 20
 # Without pivoting, the factorization keeps a few digits at this damping. If it does not, the
 # damping grows by the second number.
 _LEAST_FACTORIZED, _STIFFENING = 1e-13, 100
+# An operator can be factorized only as a matrix, which takes about a second at so many entries.
+_MOST_OPERATOR_ENTRIES = 10**6
 _HELD = 1e30  # The damping that keeps a variable in place.
 # A step that crosses bounds is projected on them, and halved at most so often until the model
 # falls. The variables that are then free are solved for again (Moré and Toraldo, 1991), at most so
@@ -74,35 +81,47 @@ class SparseMarquardt:
         self._remembered = np.maximum(_SCALING_DECAY**2 * self._remembered, squares)
         self._units = np.where(self._remembered > 0, self._remembered, 1)  # They are D².
         self._is_free = ~point.is_held & (self._bounds[0] < self._bounds[1])
-        self._newton: Array | None = None
+        self._newton: Solution | None = None
         self._proposal, self._is_loaded, self._may_go_undamped = None, False, True
         return True
 
+    @property
+    def was_cut_short(self) -> bool:
+        return self._newton is not None and self._newton.was_cut_short
+
     def outlook(self) -> tuple[float, Array, float]:
         """As that of `_core.Marquardt`, but of a damped step until `sharpen` has been called."""
-        point = self._point
-        step = self._damped_step() if self._newton is None else self._newton
-        weighted = point.slopes if self._weights is None else point.slopes / np.sqrt(self._weights)
+        point, newton = self._point, self._newton
         lengths = np.sqrt(np.where(self._squares > 0, self._squares, 1))
-        cosine = _core.peak(point.projected_gradient / lengths) / (_core.distance(weighted) or 1)
+        cosine = _core.peak(point.projected_gradient / lengths) / (self._residual_norm() or 1)
+        if self.was_cut_short:  # So nothing is known of what is left.
+            return abs(point.value), np.full(point.x.size, math.inf), cosine
+        step = self._damped_step() if newton is None else newton.step
         return self._gain(step), step, cosine
 
+    def _residual_norm(self) -> float:
+        slopes, weights = self._point.slopes, self._weights
+        return _core.distance(slopes if weights is None else slopes / np.sqrt(weights))
+
     def sharpen(self) -> Array:
-        if self._newton is None and self._proposal is not None and self._matrix is None:
+        if self._newton is not None:
+            return self._newton.step
+        point, roots = self._point, self._is_free / np.sqrt(self._units)
+        length = _core.distance(point.gradient * roots)
+        forcing = min(_LAST_COSINE * self._residual_norm() / (length or 1), _FORCING[0])
+        if self._proposal is not None and self._matrix is None:
             # By the end of a run, the damping has often ceased to matter.
-            point, roots = self._point, self._is_free / np.sqrt(self._units)
             left = point.gradient + point.products.normal_times(self._proposal, self._weights)
-            if _core.distance(left * roots) <= _AS_GOOD * _core.distance(point.gradient * roots):
-                self._newton = self._proposal
-        if self._newton is None:
-            settings = self._least_damping, _FORCING[0]
-            self._newton = self._solve(self._point.gradient, self._is_free, *settings)
-        return self._newton
+            if _core.distance(left * roots) <= _AS_GOOD * forcing * length:
+                self._newton = Solution(self._proposal, None, 0.0)
+                return self._proposal
+        self._newton = self._solve(point.gradient, self._is_free, self._least_damping, forcing)
+        return self._newton.step
 
     def _damped_step(self) -> Array:
         if self._proposal is None:
             settings = self._damping, self._forcing
-            self._proposal = self._solve(self._point.gradient, self._is_free, *settings)
+            self._proposal = self._solve(self._point.gradient, self._is_free, *settings).step
         return self._proposal
 
     def step(self, evaluate: Callable[[Array], Point], least_gain: float) -> Point | None:
@@ -154,7 +173,7 @@ class SparseMarquardt:
             moved = end - point.x
             slopes = point.gradient + point.products.normal_times(moved, self._weights)
             slopes += damping * self._units * moved
-            step = self._solve(slopes, (lower < end) & (end < upper), damping, self._forcing)
+            step = self._solve(slopes, (lower < end) & (end < upper), damping, self._forcing).step
         return end, self._gain(end - point.x)
 
     def _gain(self, step: Array, damping: float = 0.0) -> float:
@@ -163,7 +182,7 @@ class SparseMarquardt:
         square += damping and damping * _core.dot(step, self._units * step)
         return -_core.dot(self._point.gradient, step) - square / 2
 
-    def _solve(self, gradient: Array, is_free: Array, damping: float, forcing: float) -> Array:
+    def _solve(self, gradient: Array, is_free: Array, damping: float, forcing: float) -> Solution:
         products, weights, diagonal = self._point.products, self._weights, damping * self._units
         mask = None if is_free.all() else is_free.astype(np.float64)
 
@@ -173,23 +192,28 @@ class SparseMarquardt:
             return image if mask is None else image * mask
 
         right_side = -gradient if mask is None else -gradient * mask
-        solve = functools.partial(conjugate_gradients, product, right_side, forcing)
         if self._matrix is None:
+            solve = functools.partial(conjugate_gradients, product, right_side, forcing)
             self._blocks.factorize(np.where(is_free, damping, _HELD) * self._units)
 
             def scaled(v: Array) -> Array:
                 return self._blocks.solve(v) if mask is None else self._blocks.solve(v) * mask
 
-            if not isinstance(products, _core.SparseRows):
-                return solve(_MOST_PRODUCTS, scaled).step
-            found = solve(self._most_products or _FEWEST_PRODUCTS, scaled)
-            if found.was_cut_short and not self._most_products:
-                self._most_products = _cost_in_products(products, gradient.size)
-                if self._most_products > _FEWEST_PRODUCTS:
-                    found = solve(self._most_products, scaled)
+            if isinstance(products, _core.SparseRows):
+                found = solve(self._most_products or _FEWEST_PRODUCTS, scaled)
+                if found.was_cut_short and not self._most_products:
+                    self._most_products = _cost_in_products(products, gradient.size)
+                    if self._most_products > _FEWEST_PRODUCTS:
+                        found = solve(self._most_products, scaled)
+            else:
+                found = solve(_MOST_PRODUCTS, scaled)
+                if max(self._point.jacobian.shape) * gradient.size > _MOST_OPERATOR_ENTRIES:
+                    return found
             if not found.was_cut_short:
-                return found.step
-        return solve(_FEWEST_PRODUCTS, self._factorized(is_free, damping)).step
+                return found
+        # Under this preconditioner, no row outweighs the others.
+        settings = max(forcing, _FORCING[0]), _FEWEST_PRODUCTS, self._factorized(is_free, damping)
+        return conjugate_gradients(product, right_side, *settings)
 
     def _factorized(self, is_free: Array, damping: float) -> Product:
         """Solves with [[λ·D², Jᵀ], [J, -I]], in which a dense row of J does no harm."""
@@ -197,8 +221,9 @@ class SparseMarquardt:
         count = point.residuals.size
         matrix = self._matrix = self._matrix or SparseSaddlePoint(np.ones(size + count), size)
         if not self._is_loaded:
-            assert isinstance(point.products, _core.SparseRows)
-            self._is_loaded = matrix.load({}, {0: point.products})
+            if not isinstance(rows := point.products, _core.SparseRows):
+                rows = sparse_rows("the Jacobian", dense(point.jacobian))
+            self._is_loaded = matrix.load({}, {0: rows})
         below = np.full(count, -1.0) if self._weights is None else -1 / self._weights
         damping, zeros = max(damping, _LEAST_FACTORIZED), np.zeros(count)
         while not matrix.factorize(

@@ -40,6 +40,7 @@ _MOST_DENSE_VARIABLES, _MOST_DENSE_ENTRIES = 100, 10**6
 class ResidualPoint(Point):
     problem: "Residuals"
     weights: Weights | None = None
+    met: tuple[str, ...] = ()  # The names of the caller's tolerances that hold here.
 
     def __init__(self, problem: "Residuals", x: Array, residuals: Array) -> None:
         self.residuals = self.slopes = residuals  # The second is the cost's gradient in the first.
