@@ -477,3 +477,82 @@ def test_the_start_is_not_pushed_to_where_the_function_is_undefined():
     )
     assert result.success
     assert_allclose(result.x, 0, atol=1e-9)
+
+
+@pytest.mark.parametrize("size", [300, 301])
+@pytest.mark.parametrize(
+    ("minimize", "method"),
+    [
+        (ds.minimize, "auto"),
+        (ds.optimize.minimize, "SLSQP"),
+        (ds.optimize.minimize, "trust-constr"),
+    ],
+)
+def test_a_start_at_the_answer_succeeds(minimize, method, size):
+    target = (np.arange(size) < 50) / 50
+    call = nearest_to(target) | {"x0": target, "hess": None, "bounds": optimize.Bounds(0, 1)}
+    budget = optimize.LinearConstraint(np.ones(size), 1, 1)
+    result = minimize(**call, method=method, constraints=budget)
+    assert result.success
+    assert result.fun < 1e-10
+
+
+@pytest.mark.parametrize("form", [sparse.diags_array, np.diag])
+def test_a_fixed_variable_may_curve_infinitely(form, rng):
+    prices = rng.uniform(1, 2, 400)
+    result = ds.minimize(
+        lambda x: np.sum(x**1.5) - prices @ x,
+        np.full(400, 0.25),
+        jac=lambda x: 1.5 * np.sqrt(x) - prices,
+        hess=lambda x: form(0.75 / np.sqrt(x)),
+        bounds=optimize.Bounds(0, np.r_[0, np.full(399, np.inf)]),
+        constraints=optimize.LinearConstraint(np.ones(400), 100, 100),
+    )
+    shift = optimize.brentq(lambda s: np.sum(((prices[1:] - s) / 1.5) ** 2) - 100, 0, 1)
+    assert (result.success, result.nit < 30) == (True, True)
+    assert_allclose(result.x[1:], ((prices[1:] - shift) / 1.5) ** 2, atol=1e-6)
+
+
+def test_the_memory_of_lbfgs_reaches_the_method_that_auto_takes(rng):
+    target = rng.standard_normal(400)
+    rising = optimize.LinearConstraint(np.diff(np.eye(400), axis=0), 0, np.inf)
+    call = nearest_to(target) | {"hess": None, "constraints": rising, "options": {"memory": 5}}
+    assert_array_equal(ds.minimize(**call).x, ds.minimize(**call, method=METHOD).x)
+
+
+@pytest.fixture(scope="module")
+def sharpe_ratio():
+    """A call that is far from separable, and its minimum from an equivalent least squares."""
+    returns = np.random.default_rng(0).normal(0.001, 0.01, (60, 310))
+    means, covariance = returns.mean(axis=0), np.cov(returns.T) + 1e-5 * np.eye(310)
+
+    def fun(x):
+        risks = covariance @ x
+        deviation = np.sqrt(x @ risks)
+        return -means @ x / deviation, (means @ x * risks / deviation**2 - means) / deviation
+
+    root = np.linalg.cholesky(covariance)
+    best = optimize.nnls(root.T, np.linalg.solve(root, means), maxiter=10**4)[0]
+    budget = optimize.LinearConstraint(np.ones(310), 1, 1)
+    call = {"fun": fun, "x0": np.full(310, 1 / 310), "jac": True, "constraints": [budget]}
+    return call | {"bounds": optimize.Bounds(0, 1)}, fun(best)[0]
+
+
+@pytest.mark.parametrize("rows", [1, 20, 21])
+def test_few_rows_go_on_to_the_augmented_lagrangian(rows, sharpe_ratio):
+    call, least = sharpe_ratio
+    slack = [optimize.LinearConstraint(np.eye(rows - 1, 310), -1, 2)] * (rows > 1)
+    call = call | {"constraints": call["constraints"] + slack}
+    result = ds.minimize(**call, max_iter=500 if rows <= 20 else 70)
+    if rows <= 20:
+        assert result.success
+        assert result.fun == pytest.approx(least, rel=1e-8)
+    else:
+        assert_array_equal(result.x, ds.minimize(**call, method=METHOD, max_iter=70).x)
+
+
+@pytest.mark.parametrize("max_iter", [59, 60, 61, 62])
+def test_the_limit_holds_across_that_handover(max_iter, sharpe_ratio):
+    result = ds.minimize(**sharpe_ratio[0], max_iter=max_iter)
+    assert (result.status, result.nit) == (ds.Status.MAX_ITER, max_iter)
+    assert f"max_iter={max_iter} " in result.message

@@ -12,6 +12,7 @@ from downslope.solve._loops.constrained import (
     Solver,
     better_feasible_point,
     solve_constrained,
+    with_handover,
     with_second_try,
     without_multipliers,
 )
@@ -34,6 +35,10 @@ _BARRIER_MEMORY = 10  # Each of L-BFGS's pairs costs the interior-point method t
 # The augmented Lagrangian's iterations after the interior-point method has failed. They take
 # about as long as a hundred of that method's.
 _SECOND_TRY = 1000
+# Without a Hessian, the interior-point method needs some dozens of iterations if the objective is
+# about separable, and otherwise hundreds. After so many, the augmented Lagrangian is the faster,
+# if the rows are few enough for its L-BFGS to learn their penalty.
+_BARRIERS_TURN, _FEW_ROWS = 60, 20
 _OWN_LOOPS = ("sqp", "interior-point")
 
 
@@ -64,12 +69,12 @@ class LocalSolver:
                 "multipliers need a method that converges on a smooth problem; use method='auto', "
                 "or give the constraints as project="
             )
-        # The option of L-BFGS asks for that method's rounds.
-        is_open = name == "auto" and not (self._stated and "memory" in options)
-        self._chooses_loop = is_open and is_plain
+        # The option of L-BFGS asks for a method that has it, and so not for SQP.
+        self._is_open = name == "auto" and not (self._stated and "memory" in options)
+        self._chooses_loop = name == "auto" and is_plain
         if name == "auto":
             fixed_rate = lr if line_search is None else None
-            leads = not self._stated or (is_open and not is_plain)
+            leads = not self._stated or (self._is_open and not is_plain)
             name = methods.automatic(domain, objective.has_hessian and leads, fixed_rate)
         known = methods.known_options(name, line_search is not None)
         if unknown := options.keys() - known:
@@ -90,9 +95,9 @@ class LocalSolver:
             )
         constraints = self._begin(x)
         is_small = x.size <= _MOST_SQP_VARIABLES and constraints.lower.size <= _MOST_SQP_ROWS
-        if self.name == "sqp" or (self._chooses_loop and is_small):
+        if self.name == "sqp" or (self._chooses_loop and is_small and self._is_open):
             return solve_constrained(constraints, self._sqp_solvers(constraints), run)
-        if self.name == "interior-point" or self._chooses_loop:
+        if self.name == "interior-point" or (self._chooses_loop and not is_small):
             return self._solve_by_barrier(constraints, run)
         return solve_constrained(constraints, [_rounds(self._new_method)], run)
 
@@ -114,9 +119,10 @@ class LocalSolver:
             constraints.start.sparse_pieces  # noqa: B018
         solver = functools.partial(solve_by_barrier, self._memory, self._tolerances)
         if self._chooses_loop:
-            solver = functools.partial(
-                with_second_try, solver, _rounds(self._new_method), _SECOND_TRY
-            )
+            rounds = _rounds(self._new_method)
+            if constraints.lower.size <= _FEW_ROWS and not self._objective.has_hessian:
+                solver = functools.partial(with_handover, solver, rounds, _BARRIERS_TURN)
+            solver = functools.partial(with_second_try, solver, rounds, _SECOND_TRY)
         return solve_constrained(constraints, [solver], run)
 
     def latest(self) -> Point | None:

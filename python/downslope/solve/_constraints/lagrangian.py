@@ -26,6 +26,7 @@ class LagrangianPoint(Point):
 
     problem: "Lagrangian"
     gap = 0.0  # By how much a barrier still keeps f above its minimum.
+    earlier_gap = 0.0  # That of the last iterate, which still bounds the error in their limit.
 
     def __init__(
         self,

@@ -34,7 +34,8 @@ def better_feasible_point(
         return None
     # A point may be lower merely by using up the tolerance on the constraints.
     margin = point.noise + float(np.abs(point.multipliers) @ (here.violations + seen.violations))
-    margin += float(np.abs(point.multipliers) @ constraints.allowed) + point.gap + slack
+    margin += float(np.abs(point.multipliers) @ constraints.allowed) + slack
+    margin += point.gap + point.earlier_gap
     return None if here.is_feasible and here.own.value <= seen.own.value + margin else seen
 
 
@@ -79,13 +80,10 @@ def with_second_try(
     point, verdict = first(start, run)
     if verdict not in (verdicts.STALLED, verdicts.INFEASIBLE) or run.exhausted():
         return point, verdict
-    constraints, limit = start.constraints, run.max_iter
+    constraints = start.constraints
     constraints.measure(start := constraints.incumbent or start)
-    run.max_iter = min(limit - 1, run.nit + most_iterations)
-    try:
+    with run.limited_to(min(run.max_iter - 1, run.nit + most_iterations)):
         other = second(start, run)
-    finally:
-        run.max_iter = limit
     if other[1].success or other[1].status in (Status.TIME_LIMIT, Status.CALLBACK):
         return other
     assert isinstance(point, LagrangianPoint)
@@ -93,6 +91,18 @@ def with_second_try(
     if not run.exhausted():
         run.observe(point)  # So the history ends with the point that is returned.
     return point, verdict
+
+
+def with_handover(
+    first: Solver, second: Solver, most_iterations: int, start: Evaluation, run: Run
+) -> tuple[Point, Verdict]:
+    """The second solver goes on from where the first one is after so many iterations."""
+    with run.limited_to(run.nit + most_iterations):
+        point, verdict = first(start, run)
+    if verdict.status is not Status.MAX_ITER or run.exhausted() or run.monitor._verdict:
+        return point, verdict
+    assert isinstance(point, LagrangianPoint)
+    return second(point.evaluation, run)
 
 
 def _solve_until_best(

@@ -194,6 +194,7 @@ class _Loop:
                 if not barrier.filter.admits(iterate):
                     barrier.filter.clear()
                 barrier.resume_at(iterate, first_mu)
+                self._test.allow_for(iterate.evaluation.own)
                 self._judge.begin_at(point := self._current())
                 return point, run.observe(point)
             point = self._point(iterate.evaluation, np.zeros(iterate.residuals.size), math.inf)
@@ -213,6 +214,7 @@ class _Loop:
             is_level |= limit.stationarity <= point.stationarity
             is_lower = limit.value <= point.value + point.noise + point.gap
             if limit.is_feasible and is_level and is_lower:
+                limit.earlier_gap = point.gap
                 self._run.observe(limit)
                 return limit
         return point

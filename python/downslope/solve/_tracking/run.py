@@ -1,7 +1,8 @@
 """All that outlives one descent: the count, the history, and the point to return."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
@@ -56,6 +57,14 @@ class Run:
             history._append(dict(zip(names, row, strict=False)))
         self.monitor._row, self.point = {"fun": rows[-1][0]}, last
         self.nit += len(rows)
+
+    @contextlib.contextmanager
+    def limited_to(self, max_iter: int) -> Iterator[None]:
+        whole, self.max_iter = self.max_iter, min(self.max_iter, max_iter)
+        try:
+            yield
+        finally:
+            self.max_iter = whole
 
     def exhausted(self) -> Verdict | None:
         if self.nit < self.max_iter:

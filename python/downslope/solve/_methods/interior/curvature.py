@@ -10,7 +10,7 @@ from downslope._engine.checks import Array
 from downslope.solve._constraints.stacked import Evaluation
 from downslope.solve._methods.interior.form import StandardForm
 from downslope.solve._problem.arrays import Product, matrix_product
-from downslope.solve._problem.sparsity import is_operator, sparse_rows
+from downslope.solve._problem.sparsity import as_csr, is_operator, is_sparse, sparse_rows
 
 # A pair is kept if the cosine between s and y exceeds this. Otherwise the function is not convex
 # along the step, and the model's diagonal falls by the second number.
@@ -78,6 +78,16 @@ class Secants:
         return LowRank(np.concatenate([scaled, changes]), middle)
 
 
+def _finite_entries(hessian: Any) -> _core.SparseRows:
+    """A function may curve infinitely at a point, or in a variable that is fixed."""
+    if (rows := sparse_rows("a Hessian", hessian)).is_finite():
+        return rows
+    hessian = as_csr("a Hessian", hessian).copy() if is_sparse(hessian) else hessian.copy()
+    entries = hessian.data if is_sparse(hessian) else hessian
+    entries[~np.isfinite(entries)] = 0
+    return sparse_rows("a Hessian", hessian)
+
+
 class Curvature:
     def __init__(self, form: StandardForm, memory: int) -> None:
         self._form, objective = form, form.constraints.objective
@@ -105,9 +115,7 @@ class Curvature:
             self.operators.append(objective.hessian(here.own))
         for key in [key for key, matrix in found.items() if is_operator(matrix)]:
             self.operators.append(matrix_product("a Hessian", found.pop(key), here.x.size))
-        parts = {key: sparse_rows("a Hessian", matrix) for key, matrix in found.items()}
-        # A smooth function may curve infinitely at a point. One step without that part leads away.
-        return {key: part for key, part in parts.items() if part.is_finite()}
+        return {key: _finite_entries(matrix) for key, matrix in found.items()}
 
     def operators_times(self, vector: Array) -> Array:
         scales = self._form.column_scales
