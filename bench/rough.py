@@ -14,7 +14,7 @@ from scipy import integrate, linalg, optimize, special
 import downslope as ds
 from bench.harness import Table
 
-SEEDS = range(100, 110)  # The policy for stalls was developed on seeds below 100.
+SEEDS = range(100, 140)  # The policy for stalls was developed on seeds below 100.
 NEAR, SHARE_OF_START = 1e-4, 1e-3
 
 
