@@ -71,7 +71,7 @@ def test_differences_between_classes_have_the_covariance_of_statsmodels(robust):
 
 def test_a_ridge_adds_to_the_hessian_and_each_target_has_its_own_matrix():
     Y, alphas, Z = np.column_stack([AMOUNTS, COUNTS]), [5, 50], np.column_stack([X, np.ones(300)])
-    model = linear.Ridge(alphas).fit(X, Y)
+    model = linear.Ridge(np.array(alphas)).fit(X, Y)
     residuals = (Y - model.predict(X)).T
     found = zip(model.covariance(X, Y), model.covariance(X, Y, robust=True), strict=True)
     for (plain, robust), alpha, own in zip(found, alphas, residuals, strict=True):

@@ -14,6 +14,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.model_selection import GroupKFold, ShuffleSplit
 from sklearn.preprocessing import scale
 from sklearn.utils.estimator_checks import parametrize_with_checks
+from sklearn.utils.validation import has_fit_parameter
 
 import downslope as ds
 from downslope import linear
@@ -43,6 +44,10 @@ def theirs(name, *data, **keywords):
         for key, value in tight.items()
         if key in kind().get_params() and name != "LinearRegression"
     }
+    if len(data) == 3 and not has_fit_parameter(kind, "sample_weight"):
+        if data[2] is not None:
+            pytest.skip(f"this scikit-learn's {name} takes no weights")
+        data = data[:2]
     with warnings.catch_warnings(action="ignore"):
         return kind(**(tight | keywords)).fit(*data)
 

@@ -93,6 +93,11 @@ class MultiTaskElasticNet(_Net, linear_model.MultiTaskElasticNet):  # type: igno
                [3.67, 0.  ]])
     """
 
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True  # In scikit-learn 1.6, the namesake takes only dense data.
+        return tags
+
     def _penalty(self, shape: tuple[int, int]) -> Penalty:
         return MultiTask(shape)
 

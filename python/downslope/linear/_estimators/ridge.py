@@ -1,5 +1,6 @@
 """The estimators with scikit-learn's names that run ridge regression."""
 
+import functools
 from typing import Any, Self
 
 import numpy as np
@@ -81,6 +82,11 @@ class _OnSigns(_Ridge):
     class_weight: Any
     decision_function: Any
     _is_multilabel = False
+
+    @functools.cached_property
+    def classes_(self) -> Array:
+        """The labels. `fit` stores them, which the property of scikit-learn 1.6 does not allow."""
+        raise AttributeError(f"this {type(self).__name__} has no classes_ until it is fitted")
 
     def _read(self, X: Any, y: Any, sample_weight: Any, offset: Any, **options: Any) -> Inputs:
         y = y.toarray() if sparse.issparse(y) else y
