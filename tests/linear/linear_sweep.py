@@ -80,7 +80,8 @@ class Case:
     def optimum(self):
         """The objective at SciPy's solution, which it finds in standard units."""
         if self.loss in KINKED and self.l2.any():
-            return self._dual_optimum()
+            with warnings.catch_warnings(action="ignore"):
+                return self._dual_optimum()
         means = self.X.mean(axis=0) * self.fit_intercept
         units = np.sqrt(np.mean((self.X - means) ** 2, axis=0))
         units[units == 0] = 1

@@ -20,6 +20,7 @@ Y = 2.5 * np.exp(-1.3 * T) + 0.5 + 0.05 * _rng.standard_normal(40)
 WILD = Y + 3 * (np.arange(40) % 9 == 4)
 SIGMA = _rng.uniform(0.5, 2, 40)
 TIGHT = dict.fromkeys(["ftol", "xtol", "gtol"], 1e-14)
+IS_OLD_SCIPY = np.lib.NumpyVersion(scipy.__version__) < "1.17.0"
 METHODS = ["BFGS", "CG", "L-BFGS-B", "TNC", "SLSQP", "Newton-CG", "trust-constr", "trust-exact"]
 
 
@@ -39,9 +40,13 @@ def derivatives(method):
     return {"jac": rosen_der} | ({"hess": rosen_hess} if method in METHODS[5:] else {})
 
 
-def test_the_names_and_signatures_are_scipys():
+def test_the_names_are_scipys():
     assert set(optimize.__all__) == set(scipy.optimize.__all__)
     assert optimize.brentq is scipy.optimize.brentq
+
+
+@pytest.mark.skipif(IS_OLD_SCIPY, reason="ours are those of SciPy 1.17")
+def test_the_signatures_are_scipys():
     for name in ("minimize", "least_squares", "curve_fit"):
         ours, theirs = (inspect.signature(getattr(m, name)) for m in (optimize, scipy.optimize))
         pairs = (
@@ -56,7 +61,8 @@ def test_the_statuses_are_scipys(method):
         raise StopIteration
 
     limit = {"options": {"maxfun" if method == "TNC" else "maxiter": 2}}
-    for keywords in ({}, limit) if method == "TNC" else ({}, limit, {"callback": stop}):
+    can_stop = method != "TNC" and not (IS_OLD_SCIPY and method == "SLSQP")
+    for keywords in ({}, limit, {"callback": stop}) if can_stop else ({}, limit):
         ours, theirs = (
             m.minimize(rosen, [-1.2, 1], method=method, **derivatives(method), **keywords)
             for m in (optimize, scipy.optimize)
