@@ -84,7 +84,7 @@ class _OnSigns(_Ridge):
     _is_multilabel = False
 
     @functools.cached_property
-    def classes_(self) -> Array:
+    def classes_(self) -> Array:  # type: ignore[override]
         """The labels. `fit` stores them, which the property of scikit-learn 1.6 does not allow."""
         raise AttributeError(f"this {type(self).__name__} has no classes_ until it is fitted")
 
