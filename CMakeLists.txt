@@ -65,6 +65,12 @@ install(TARGETS _core DESTINATION downslope)
 
 find_package(Threads REQUIRED)
 target_link_libraries(_core PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+if(CMAKE_SYSTEM_NAME STREQUAL "Linux" AND CMAKE_CXX_COMPILER_ID STREQUAL "Clang")
+  # glibc ends a daemon thread with GCC's unwinder. libc++ crashes then, if it has bound to LLVM's.
+  include(CheckLinkerFlag)
+  check_linker_flag(CXX -lgcc_s DOWNSLOPE_HAS_GCC_S)
+  target_link_libraries(_core PRIVATE $<$<BOOL:${DOWNSLOPE_HAS_GCC_S}>:gcc_s>)
+endif()
 if(MINGW)
   target_link_libraries(_core PRIVATE synchronization)
   # The macros of windows.h must not reach the other files.
