@@ -21,7 +21,7 @@ constexpr int kMostFailures = 40;  // Each at least halves the step.
 
 }  // namespace
 
-Marquardt::Marquardt(Bounds bounds, const double* scales)
+Marquardt::Marquardt(Bounds bounds, const double* scales, double first_share)
     : n_(bounds.lower.size()),
       bounds_(std::move(bounds)),
       model_(n_),
@@ -32,7 +32,8 @@ Marquardt::Marquardt(Bounds bounds, const double* scales)
       trial_(n_),
       newton_(n_),
       velocity_(n_),
-      is_held_(n_) {}
+      is_held_(n_),
+      first_share_(first_share) {}
 
 bool Marquardt::linearize(const double* x, double cost, const Linearization& at) {
   if (!model_.measure(at)) return false;
@@ -100,6 +101,10 @@ bool Marquardt::keep_to_bounds() {
 Marquardt::Outcome Marquardt::propose(double least_gain) {
   least_gain_ = least_gain, is_correcting_ = false;
   fit_to_radius();
+  if (first_share_ < 1) {
+    radius_ = first_share_ * norm(velocity_) * model_.residual_norm(), first_share_ = 1;
+    fit_to_radius();
+  }
   length_ = norm(velocity_) * model_.residual_norm();
   if (!(length_ > 0 && length_ < kInfinity)) return restart(), Outcome::failed;
   if (!keep_to_bounds()) return reject(kLeastShrinking);

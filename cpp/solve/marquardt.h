@@ -17,8 +17,9 @@ class Marquardt {
   // `accepted_earlier` of the one before it.
   enum class Outcome { trying, accepted, accepted_earlier, failed };
 
-  // D comes from the Jacobian's columns, unless the variables have `scales`.
-  Marquardt(Bounds bounds, const double* scales);
+  // D comes from the Jacobian's columns, unless the variables have `scales`. The first step has
+  // `first_share` of its usual length.
+  Marquardt(Bounds bounds, const double* scales, double first_share = 1);
 
   // False if anything is not finite.
   bool linearize(const double* x, double cost, const Linearization& at);
@@ -59,6 +60,7 @@ class Marquardt {
   Vector scales_, remembered_, units_, x_, trial_, second_;
   Vector newton_, velocity_, acceleration_;  // As the model's z.
   std::vector<char> is_held_;
+  double first_share_;
   double cost_ = 0, reducible_ = 0, least_gain_ = 0, predicted_ = 0;
   double radius_ = 0, length_ = 0, damping_ = 0;  // The first two are of D·v.
   double bend_ = 0, straight_gain_ = 0;  // ‖a‖ / ‖v‖, and the gain of v over that predicted.

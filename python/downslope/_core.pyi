@@ -396,7 +396,13 @@ class Differences:
 
 class Marquardt:
     def __init__(
-        self, n: int, lower: _Array | None, upper: _Array | None, scales: _Array | None, /
+        self,
+        n: int,
+        lower: _Array | None,
+        upper: _Array | None,
+        scales: _Array | None,
+        first_share: float,
+        /,
     ) -> None: ...
     def linearize(
         self,

@@ -18,8 +18,9 @@ using solve::Marquardt;
 
 class BoundMarquardt {
  public:
-  BoundMarquardt(std::size_t n, py::handle lower, py::handle upper, py::handle scales)
-      : n_(n), steps_(bounds_of(n, lower, upper), doubles_or_null(scales, n)) {}
+  BoundMarquardt(std::size_t n, py::handle lower, py::handle upper, py::handle scales,
+                 double first_share)
+      : n_(n), steps_(bounds_of(n, lower, upper), doubles_or_null(scales, n), first_share) {}
 
   // `rows` holds the derivatives for one variable after another.
   bool linearize(py::handle x, double cost, const py::array& residuals, py::object rows,
@@ -241,7 +242,7 @@ class BoundFits {
 
 void bind_least_squares(py::module_& module) {
   py::class_<BoundMarquardt>(module, "Marquardt")
-      .def(py::init<std::size_t, py::handle, py::handle, py::handle>())
+      .def(py::init<std::size_t, py::handle, py::handle, py::handle, double>())
       .def("linearize", &BoundMarquardt::linearize)
       .def("outlook", &BoundMarquardt::outlook)
       .def("is_rank_deficient", &BoundMarquardt::is_rank_deficient)

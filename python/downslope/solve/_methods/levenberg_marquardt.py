@@ -29,20 +29,21 @@ class Tolerances(NamedTuple):
 
     ftol: float = 0.0  # On the fall of the cost, as a share of it.
     xtol: float = 0.0  # On the step, as a share of x.
-    gtol: float = (
-        0.0  # On the gradient's largest entry, or a share of the first if that is below 1.
-    )
+    # On the gradient's largest entry, or a share of the first if that is below 1.
+    gtol: float = 0.0
     cosine: float = 0.0  # On that between the residuals and any column.
 
 
 class LevenbergMarquardt(Method):
     tolerance = TIGHT_TOLERANCE
     _first_was_deficient: bool | None = None  # In rank, of the first Jacobian.
-    _is_cautious = False
 
-    def __init__(self, problem: Residuals, tolerances: Tolerances | None) -> None:
+    def __init__(
+        self, problem: Residuals, tolerances: Tolerances | None, first_share: float = 1.0
+    ) -> None:
         """The variables are scaled by the Jacobian's columns, unless the caller gives scales."""
         self._problem, self._scales, self._tolerances = problem, problem.scales, tolerances
+        self._first_share = first_share
         self._linearized: Point | None = None
         self._is_finite, self._gain, self._length = False, math.inf, math.inf
         self._gradient_unit = self._first_cost = 0.0
@@ -51,7 +52,8 @@ class LevenbergMarquardt(Method):
     def _steps(self) -> _core.Marquardt | SparseMarquardt:
         domain = self._problem.domain
         if self._problem.is_dense:
-            return _core.Marquardt(domain.size, domain.lower, domain.upper, self._scales)
+            bounds = domain.lower, domain.upper
+            return _core.Marquardt(domain.size, *bounds, self._scales, self._first_share)
         return SparseMarquardt(self._problem)
 
     def _linearize(self, point: ResidualPoint) -> bool:
@@ -135,12 +137,10 @@ class LevenbergMarquardt(Method):
         return self._steps.is_rank_deficient()
 
     def restarted(self, first_share: float) -> Method | None:
-        """The share is that of `shorten`. A large fit, which is sparse, is not made twice."""
+        """A large fit, which is sparse, is not made twice."""
         if not self._problem.is_dense:
             return None
-        again = LevenbergMarquardt(self._problem, self._tolerances)
-        again._is_cautious = True
-        return again
+        return LevenbergMarquardt(self._problem, self._tolerances, first_share)
 
     def step(self, point: Any) -> Point | None:
         problem = point.problem
@@ -153,10 +153,9 @@ class LevenbergMarquardt(Method):
             if self._is_blocked(point, new):
                 self._steps.restart()
                 break
-            if not self._is_cautious and new.is_finite:
+            if new.is_finite:
                 self._gain, self._length = point.value - new.value, new.distance_from(point)
                 return new
-            self._is_cautious = False
             self._steps.shorten()
         return None
 
