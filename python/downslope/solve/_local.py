@@ -70,11 +70,12 @@ class LocalSolver:
                 "or give the constraints as project="
             )
         # The option of L-BFGS asks for a method that has it, and so not for SQP.
-        self._is_open = name == "auto" and not (self._stated and "memory" in options)
+        wants_lbfgs = bool(self._stated) and "memory" in options
         self._chooses_loop = name == "auto" and is_plain
+        self._may_choose_sqp = self._chooses_loop and not wants_lbfgs
         if name == "auto":
             fixed_rate = lr if line_search is None else None
-            leads = not self._stated or (self._is_open and not is_plain)
+            leads = not self._stated or not (wants_lbfgs or is_plain)
             name = methods.automatic(domain, objective.has_hessian and leads, fixed_rate)
         known = methods.known_options(name, line_search is not None)
         if unknown := options.keys() - known:
@@ -95,7 +96,7 @@ class LocalSolver:
             )
         constraints = self._begin(x)
         is_small = x.size <= _MOST_SQP_VARIABLES and constraints.lower.size <= _MOST_SQP_ROWS
-        if self.name == "sqp" or (self._chooses_loop and is_small and self._is_open):
+        if self.name == "sqp" or (self._may_choose_sqp and is_small):
             return solve_constrained(constraints, self._sqp_solvers(constraints), run)
         if self.name == "interior-point" or (self._chooses_loop and not is_small):
             return self._solve_by_barrier(constraints, run)

@@ -55,12 +55,13 @@ _MOST_FAILURES = 12  # The damping has then grown by a factor of 2^78.
 class SparseMarquardt:
     def __init__(self, problem: Residuals) -> None:
         self._problem, self._bounds = problem, problem.domain.box()
-        self._remembered = np.zeros(problem.domain.size)
         self._matrix: SparseSaddlePoint | None = None
         self._most_products = 0  # Until the factorization's cost has been estimated.
         self.restart()
 
     def restart(self) -> None:
+        """Forgets the damping, and the earlier columns' lengths, which may have been of noise."""
+        self._remembered = np.zeros(self._problem.domain.size)
         self._damping, self._forcing = _FIRST_DAMPING, _FORCING[1]
         self._proposal: Array | None = None  # Over the free variables, whatever their bounds.
 
@@ -72,6 +73,8 @@ class SparseMarquardt:
         """False if anything is not finite."""
         self._point, self._least_damping = point, self._problem.gradient_accuracy**2
         self._weights = None if point.weights is None else point.weights.roots() ** 2
+        residuals = point.slopes if self._weights is None else point.slopes / np.sqrt(self._weights)
+        self._residual_norm = _core.distance(residuals)
         self._blocks = point.products.normal_blocks(self._weights)
         self._squares = squares = self._blocks.diagonal()
         if not math.isfinite(_core.peak(squares) + point.gradient_norm):
@@ -93,22 +96,18 @@ class SparseMarquardt:
         """As that of `_core.Marquardt`, but of a damped step until `sharpen` has been called."""
         point, newton = self._point, self._newton
         lengths = np.sqrt(np.where(self._squares > 0, self._squares, 1))
-        cosine = _core.peak(point.projected_gradient / lengths) / (self._residual_norm() or 1)
+        cosine = _core.peak(point.projected_gradient / lengths) / (self._residual_norm or 1)
         if self.was_cut_short:  # So nothing is known of what is left.
             return abs(point.value), np.full(point.x.size, math.inf), cosine
         step = self._damped_step() if newton is None else newton.step
         return self._gain(step), step, cosine
-
-    def _residual_norm(self) -> float:
-        slopes, weights = self._point.slopes, self._weights
-        return _core.distance(slopes if weights is None else slopes / np.sqrt(weights))
 
     def sharpen(self) -> Array:
         if self._newton is not None:
             return self._newton.step
         point, roots = self._point, self._is_free / np.sqrt(self._units)
         length = _core.distance(point.gradient * roots)
-        forcing = min(_LAST_COSINE * self._residual_norm() / (length or 1), _FORCING[0])
+        forcing = min(_LAST_COSINE * self._residual_norm / (length or 1), _FORCING[0])
         if self._proposal is not None and self._matrix is None:
             # By the end of a run, the damping has often ceased to matter.
             left = point.gradient + point.products.normal_times(self._proposal, self._weights)
@@ -193,27 +192,34 @@ class SparseMarquardt:
 
         right_side = -gradient if mask is None else -gradient * mask
         if self._matrix is None:
-            solve = functools.partial(conjugate_gradients, product, right_side, forcing)
             self._blocks.factorize(np.where(is_free, damping, _HELD) * self._units)
-
-            def scaled(v: Array) -> Array:
-                return self._blocks.solve(v) if mask is None else self._blocks.solve(v) * mask
-
-            if isinstance(products, _core.SparseRows):
-                found = solve(self._most_products or _FEWEST_PRODUCTS, scaled)
-                if found.was_cut_short and not self._most_products:
-                    self._most_products = _cost_in_products(products, gradient.size)
-                    if self._most_products > _FEWEST_PRODUCTS:
-                        found = solve(self._most_products, scaled)
-            else:
-                found = solve(_MOST_PRODUCTS, scaled)
-                if max(self._point.jacobian.shape) * gradient.size > _MOST_OPERATOR_ENTRIES:
-                    return found
-            if not found.was_cut_short:
+            solve = functools.partial(conjugate_gradients, product, right_side, forcing)
+            if (found := self._solve_under_blocks(solve, mask)) is not None:
                 return found
         # Under this preconditioner, no row outweighs the others.
         settings = max(forcing, _FORCING[0]), _FEWEST_PRODUCTS, self._factorized(is_free, damping)
         return conjugate_gradients(product, right_side, *settings)
+
+    def _solve_under_blocks(
+        self, solve: Callable[[int, Product], Solution], mask: Array | None
+    ) -> Solution | None:
+        """With the block-diagonal preconditioner. None if a factorization should take over."""
+        products, size = self._point.products, self._point.x.size
+
+        def scaled(v: Array) -> Array:
+            return self._blocks.solve(v) if mask is None else self._blocks.solve(v) * mask
+
+        if isinstance(products, _core.SparseRows):
+            found = solve(self._most_products or _FEWEST_PRODUCTS, scaled)
+            if found.was_cut_short and not self._most_products:
+                self._most_products = _cost_in_products(products, size)
+                if self._most_products > _FEWEST_PRODUCTS:
+                    found = solve(self._most_products, scaled)
+        else:
+            found = solve(_MOST_PRODUCTS, scaled)
+            if max(self._point.jacobian.shape) * size > _MOST_OPERATOR_ENTRIES:
+                return found
+        return None if found.was_cut_short else found
 
     def _factorized(self, is_free: Array, damping: float) -> Product:
         """Solves with [[λ·D², Jᵀ], [J, -I]], in which a dense row of J does no harm."""
