@@ -106,7 +106,9 @@ def test_the_scorer_is_told_the_classes(scoring, classes, rng):
     y, keywords = np.array(classes)[numbers], {"Cs": [0.1, 1], "cv": KFold(3), "scoring": scoring}
     expected = theirs("LogisticRegressionCV", X, y, tol=1e-10, **keywords).scores_
     found = linear.LogisticRegressionCV(**keywords).fit(X, y).scores_
-    assert_allclose([*found.values()], [*expected.values()], atol=1e-5)
+    if isinstance(expected, dict):  # Before scikit-learn 1.10.
+        found, expected = [*found.values()], [*expected.values()]
+    assert_allclose(found, expected, atol=1e-5)
 
 
 @needs_new_scoring

@@ -59,9 +59,10 @@ def test_the_sweep_with_the_methods_of_large_problems(seed, size, monkeypatch):
 
 
 @pytest.mark.parametrize("seed", range(SEEDS // 5))
-def test_wide_problems(seed):
+def test_wide_problems(seed, request):
     if seed == 84:
-        pytest.xfail("Newton's method warns, 0.3% short: separable rows, and scales that span 1e8")
+        reason = "Newton's method warns, 0.3% short: separable rows, and scales that span 1e8"
+        request.applymarker(pytest.mark.xfail(reason=reason))
     case = random_case(3 * seed, [(50, 513)])
     assert_optimal(case, case.fit())
 

@@ -56,6 +56,7 @@ def test_the_signatures_are_scipys():
 
 
 @pytest.mark.parametrize("method", METHODS)
+@pytest.mark.filterwarnings("ignore:.*isfortran:DeprecationWarning:scipy")  # From NumPy 2.6.
 def test_the_statuses_are_scipys(method):
     def stop(intermediate_result):
         raise StopIteration
@@ -110,6 +111,7 @@ def test_scipys_forms(library):
     assert states[-1].cost == fit.cost
 
 
+@pytest.mark.filterwarnings("ignore:.*require:DeprecationWarning:statsmodels")  # From NumPy 2.6.
 def test_other_code_that_calls_minimize():
     best = optimize.brute(rosen, [(-2, 2)] * 2, Ns=4, finish=optimize.minimize)
     assert_allclose(best, 1, atol=1e-4)
@@ -173,7 +175,10 @@ def test_bounded_linear_problems_of_any_rank(shape, seed):
     for bounds in ((-np.inf, np.inf), (-0.01, 0.02)):
         fit = optimize.least_squares(lambda x: A @ x - b, np.zeros(shape[1]), lambda x: A, bounds)
         assert fit.success
-        best = scipy.optimize.lsq_linear(A, b, bounds, "bvls", 1e-14).cost
+        if np.isfinite(bounds[0]):
+            best = scipy.optimize.lsq_linear(A, b, bounds, "bvls", 1e-14).cost
+        else:  # `lsq_linear` may keep a singular value that is only rounding, and fit the noise.
+            best = np.sum((A @ np.linalg.pinv(A, 1e-12) @ b - b) ** 2) / 2
         assert fit.cost <= best * (1 + 1e-8) + 1e-18
 
 
