@@ -23,6 +23,15 @@ FIRST_RATES = {
     "wide-transformer": (1e-3, 5.6e-3, 3.2e-3),
     "fine-tune": (3.2e-4, 1e-3, 1e-3),
 }
+# The lengths that the searches have found for AdamW and MuonAdamW, each with a rate that suits it.
+# Another machine can time these runs in minutes, where a search takes hours.
+KNOWN_RUNS = {
+    "transformer": ((1200, 1.8e-3), (462, 1e-2)),
+    "convolutions": ((2000, 5.6e-3), (751, 1e-2)),
+    "dense": ((4000, 1.8e-3), (1000, 3.2e-3)),
+    "wide-transformer": ((200, 1e-3), (100, 5.6e-3)),
+    "fine-tune": ((150, 3.2e-4), (101, 1e-3)),
+}
 
 
 def candidates(name):
@@ -65,8 +74,8 @@ def timed(name, found):
     from bench.tasks import TASKS
 
     task, rules, runs = TASKS[name], candidates(name), {row["name"]: [] for row in found}
-    for make in rules.values():
-        task(make, 1, 0)  # Loads the code.
+    for rule in runs:
+        task(rules[rule], 1, 0)  # Loads the code.
     for seed in range(task.seeds):
         for row in found:
             start = time.perf_counter()
@@ -107,6 +116,17 @@ def rows(name):
                 speedup,
             )
         yield row["name"], f"{row['rate']:g}", f"{row['loss']:.3f}", *arrival
+
+
+def known_runs(name):
+    found = [
+        {"name": rule, "steps": steps, "steps_rate": rate}
+        for rule, (steps, rate) in zip((PEER, "MuonAdamW"), KNOWN_RUNS[name], strict=True)
+    ]
+    final = timed(name, found)
+    yield "rule", "loss", "time", "speed-up"
+    for rule, (loss, seconds) in final.items():
+        yield rule, f"{loss:.3f}", duration(seconds), f"{final[PEER][1] / seconds:.2f}×"
 
 
 def plot_times(path):
@@ -196,4 +216,5 @@ WORKLOADS = [
     Workload("fewer-steps-soap", soap_steps, [Bar(2)], tolerance=None),
     Workload("fewer-steps-prodigy", prodigy_step, [Bar(4)]),
     *(Table(f"time-to-loss-{name}", partial(rows, name)) for name in FIRST_RATES),
+    *(Table(f"known-runs-{name}", partial(known_runs, name)) for name in KNOWN_RUNS),
 ]
