@@ -111,10 +111,16 @@ def test_scipys_forms(library):
     assert states[-1].cost == fit.cost
 
 
+@pytest.mark.parametrize("finish", [optimize.minimize, ds.minimize])
+def test_minimize_finishes_a_grid_search(finish):
+    grid = [(-2, 2)] * 2
+    best, value, *_ = optimize.brute(rosen, grid, Ns=4, finish=finish, full_output=True, disp=True)
+    assert_allclose(best, 1, atol=1e-4)
+    assert value == rosen(best)
+
+
 @pytest.mark.filterwarnings("ignore:.*require:DeprecationWarning:statsmodels")  # From NumPy 2.6.
 def test_other_code_that_calls_minimize():
-    best = optimize.brute(rosen, [(-2, 2)] * 2, Ns=4, finish=optimize.minimize)
-    assert_allclose(best, 1, atol=1e-4)
     series = scipy.signal.lfilter([1], [1, -0.6], np.random.default_rng(0).standard_normal(80))
     model = sm.tsa.SARIMAX(series, order=(1, 0, 0))
     ours = model.fit(method="minimize", min_method=ds.scipy_method("L-BFGS-B"), disp=False)

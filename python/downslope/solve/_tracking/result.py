@@ -192,8 +192,10 @@ class Result(Stored, Mapping[str, Any]):
     def hess_inv(self, value: Any) -> None:
         vars(self)["hess_inv"] = value
 
-    def __getitem__(self, name: str) -> Any:
-        return self.hess_inv if name == "hess_inv" and name in self else vars(self)[name]
+    def __getitem__(self, name: str | int) -> Any:
+        if name in (0, 1, -1):  # `scipy.optimize.brute` reads its `finish` as (x, fun, error).
+            return (self.x, self.fun, int(not self.success))[int(name)]
+        return self.hess_inv if name == "hess_inv" and name in self else vars(self)[str(name)]
 
     def __setitem__(self, name: str, value: Any) -> None:
         vars(self)[name] = value
