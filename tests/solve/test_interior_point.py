@@ -556,3 +556,35 @@ def test_the_limit_holds_across_that_handover(max_iter, sharpe_ratio):
     result = ds.minimize(**sharpe_ratio[0], max_iter=max_iter)
     assert (result.status, result.nit) == (ds.Status.MAX_ITER, max_iter)
     assert f"max_iter={max_iter} " in result.message
+
+
+@pytest.mark.parametrize("form", [np.diag, sparse.diags_array])
+def test_a_hessian_that_stays_nan_warns_once(form, rng):
+    call = nearest_to(rng.standard_normal(400)) | {
+        "hess": lambda x: form(np.full(400, np.nan)),
+        "bounds": [(0, 1)],
+        "constraints": optimize.LinearConstraint(np.ones(400), 100, 100),
+    }
+    with pytest.warns(RuntimeWarning, match="NaN entries.*Check `hess`") as caught:
+        ds.minimize(**call, method=METHOD, options={"maxiter": 30})
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+@pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
+def test_nan_in_the_row_and_column_of_a_fixed_variable_does_not_warn(form):
+    def hess(x):
+        matrix = np.diag(20 * np.abs(x) ** 3)
+        matrix[0], matrix[:, 0] = np.nan, np.nan
+        return form(matrix)
+
+    result = ds.minimize(
+        lambda x: (np.sum(np.abs(x) ** 5), 5 * x * np.abs(x) ** 3),
+        np.linspace(0, 300, 21),
+        method=METHOD,
+        jac=True,
+        hess=hess,
+        bounds=[(0, 0)] + [(None, None)] * 20,
+        constraints=optimize.LinearConstraint(np.ones(21), 20, 20),
+    )
+    assert (result.success, result.nit > 10) == (True, True)
+    assert_allclose(result.x[1:], 1, atol=1e-6)

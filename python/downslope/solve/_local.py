@@ -1,11 +1,11 @@
 """Chooses the methods for a request, and solves from any start."""
 
 import functools
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 from downslope._engine.checks import Array, integer, number
+from downslope._engine.warning import warn_the_caller
 from downslope.solve._constraints.stacked import Constraints
 from downslope.solve._loops.augmented_lagrangian import solve_by_rounds
 from downslope.solve._loops.constrained import (
@@ -48,7 +48,7 @@ def warn_of_unknown_options(method: str, names: set[str], known: set[str]) -> No
     takes = f" Besides SciPy's, it takes {', '.join(sorted(known))}." if known else ""
     listed = ", ".join(sorted(map(str, names)))
     message = f"Unknown solver options: {listed}. Method {method!r} ignores them.{takes}"
-    warnings.warn(message, OptimizeWarning, stacklevel=6)
+    warn_the_caller(message, OptimizeWarning)
 
 
 class LocalSolver:

@@ -7,6 +7,7 @@ import numpy as np
 
 from downslope import _core
 from downslope._engine.checks import Array
+from downslope._engine.warning import warn_the_caller
 from downslope.solve._constraints.stacked import Evaluation
 from downslope.solve._methods.interior.form import StandardForm
 from downslope.solve._problem.arrays import Product, matrix_product
@@ -20,6 +21,9 @@ _CURVATURES = 1e-10, 1e10  # The range of that diagonal.
 # while the last such diagonal predicts y with at most this share of the error of L-BFGS's own.
 _SEPARABLE = 0.5
 _PROBES = 2  # Products from which the lengths of an operator's rows are estimated.
+# A formula may give NaN at a special point, such as the start. After so many Hessians with NaN in
+# a row, it is more likely to be wrong.
+_NAN_HESSIANS = 10
 
 
 class LowRank(NamedTuple):
@@ -78,14 +82,19 @@ class Secants:
         return LowRank(np.concatenate([scaled, changes]), middle)
 
 
-def _finite_entries(hessian: Any) -> _core.SparseRows:
-    """A function may curve infinitely at a point, or in a variable that is fixed."""
+def _finite_entries(hessian: Any, is_free: Array) -> tuple[_core.SparseRows, bool]:
+    """A function may curve infinitely at a point, or in a variable that is fixed.
+
+    Such entries count as zero. Also returns whether any that joins two free variables was NaN.
+    """
     if (rows := sparse_rows("a Hessian", hessian)).is_finite():
-        return rows
+        return rows, False
     hessian = as_csr("a Hessian", hessian).copy() if is_sparse(hessian) else hessian.copy()
     entries = hessian.data if is_sparse(hessian) else hessian
-    entries[~np.isfinite(entries)] = 0
-    return sparse_rows("a Hessian", hessian)
+    entries[np.isinf(entries)] = 0
+    has_nan = np.isnan(hessian[is_free][:, is_free].sum())
+    entries[np.isnan(entries)] = 0
+    return sparse_rows("a Hessian", hessian), bool(has_nan)
 
 
 class Curvature:
@@ -101,6 +110,7 @@ class Curvature:
         self.is_exact = not (self._lacks_objective or self._is_lacking.any())
         self.secants = Secants(memory, float(self._lacks_objective))
         self.operators: list[Product] = []
+        self._with_nan = 0  # Calls of `matrices` in a row.
 
     def matrices(self, here: Evaluation, multipliers: Array) -> dict[int, _core.SparseRows]:
         """The caller's, in the caller's units. Those known only by products go to `operators`."""
@@ -115,7 +125,19 @@ class Curvature:
             self.operators.append(objective.hessian(here.own))
         for key in [key for key, matrix in found.items() if is_operator(matrix)]:
             self.operators.append(matrix_product("a Hessian", found.pop(key), here.x.size))
-        return {key: _finite_entries(matrix) for key, matrix in found.items()}
+        is_free = ~self._form.is_fixed
+        finite = {key: _finite_entries(matrix, is_free) for key, matrix in found.items()}
+        self._count_nan(any(has_nan for _, has_nan in finite.values()))
+        return {key: rows for key, (rows, _) in finite.items()}
+
+    def _count_nan(self, has_nan: bool) -> None:
+        self._with_nan = self._with_nan + 1 if has_nan else 0
+        if self._with_nan == _NAN_HESSIANS:
+            message = (
+                f"A Hessian has had NaN entries {_NAN_HESSIANS} times in a row. They count as "
+                "zero, so the run may be slow or stall. Check `hess`, or leave it out."
+            )
+            warn_the_caller(message, RuntimeWarning)
 
     def operators_times(self, vector: Array) -> Array:
         scales = self._form.column_scales
