@@ -151,7 +151,7 @@ class LinearModel(Streaming, BaseEstimator):  # type: ignore[misc]
                 raise
         self._finish(draft, run, monitor)
         if not monitor.success:
-            run.warn_unless_within(tol, stacklevel=3)
+            run.warn_unless_within(tol)
         self._review(run)
         return self
 

@@ -116,7 +116,7 @@ class _LeastSquaresCV(_CrossValidated):
         self.alphas_ = grids[0] if len(ratios) == 1 or np.ndim(self.alphas) else grids
         if hasattr(self, "l1_ratio"):
             self.l1_ratio_ = ratios[best[0]]
-        self._store_runs([run := self._solve(penalized(problem, self._recipe()))])
+        self._store_run(run := self._solve(penalized(problem, self._recipe())))
         self.dual_gap_ = run.gap
 
 
@@ -240,7 +240,7 @@ class LogisticRegressionCV(_CrossValidated, Logistic, linear_model.LogisticRegre
             by_alpha, by_ratio = by_alpha[:1], by_ratio[:1]
             recipe = Recipe(loss, alphas[by_alpha[0]], ratios[by_ratio[0]], of_sum=True)
             start = data.pack(mean[:, :-1], mean[:, -1])
-            self._store_runs([self._solve(penalized(problem, recipe), start)])
+            self._store_run(self._solve(penalized(problem, recipe), start))
         else:
             self._store_model(mean[:, :-1], mean[:, -1], np.float64)
         self.coefs_paths_: Any = models if self.fit_intercept else models[..., :-1]

@@ -39,7 +39,7 @@ class _Net(Namesake):
         with ranks.together():
             draft._encode(inputs, losses.SQUARED)
         problem = penalized(draft._problem(inputs, losses.SQUARED, ranks.total), draft._recipe())
-        draft._store_runs([draft._solve(problem)])
+        draft._store_run(draft._solve(problem))
         self._adopt(draft)
         return self
 
@@ -59,9 +59,9 @@ class ElasticNet(_Net, linear_model.ElasticNet):  # type: ignore[misc]
         """As `Ridge.fit`. The input is always checked, whatever `check_input` says."""
         return super().fit(X, y, sample_weight)
 
-    def _store_runs(self, runs: list[Run]) -> None:
-        super()._store_runs(runs)
-        (run,), outputs = runs, runs[0].problem.outputs
+    def _store_run(self, run: Run) -> None:
+        super()._store_run(run)
+        outputs = run.problem.outputs
         # The targets share their iterations, and the gap of their sum bounds that of each.
         self.dual_gap_ = run.gap if outputs == 1 else np.full(outputs, run.gap)
         self.n_iter_ = run.iterations if outputs == 1 else [run.iterations] * outputs
@@ -106,9 +106,9 @@ class MultiTaskElasticNet(_Net, linear_model.MultiTaskElasticNet):  # type: igno
             raise ValueError("For mono-task outputs, use ElasticNet or Lasso")
         return super()._encode(inputs, loss)
 
-    def _store_runs(self, runs: list[Run]) -> None:
-        super()._store_runs(runs)
-        problem, self.dual_gap_ = runs[0].problem, runs[0].gap
+    def _store_run(self, run: Run) -> None:
+        super()._store_run(run)
+        problem, self.dual_gap_ = run.problem, run.gap
         squares = float(np.sum(problem.mean(centred_targets(problem) ** 2)))
         self.eps_ = self.tol * squares * problem.all_rows
 

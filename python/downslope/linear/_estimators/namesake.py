@@ -24,7 +24,7 @@ from downslope.linear._solvers import costs
 from downslope.linear._solvers.base import Start
 from downslope.linear._solvers.choice import choose
 from downslope.linear._solvers.driver import Run
-from downslope.linear._solvers.paths import Effort
+from downslope.linear._solvers.runs import Effort
 from downslope.sets import NonNegative
 from downslope.solve import progress_bar
 
@@ -136,7 +136,8 @@ class Namesake(Estimator):
             self.classes_ = reading.find_classes(labels)
 
     def _fit_inputs(self, inputs: Inputs) -> None:
-        self._store_runs([self._solve(problem) for problem in self._problems(inputs)])
+        (problem,) = self._problems(inputs)
+        self._store_run(self._solve(problem))
 
     def _problems(self, inputs: Inputs) -> list[Problem]:
         recipe = self._recipe()
@@ -163,22 +164,6 @@ class Namesake(Estimator):
         penalty = self._penalty((outputs, inputs.data.columns))
         return reading.make_problem(inputs, loss, penalty, self.fit_intercept, total, **options)
 
-    def _against_the_rest(self, inputs: Inputs, loss: Loss) -> list[Problem]:
-        """Where classes are fitted one by one, each has its weight only in its own problem."""
-        class_weight = getattr(self, "class_weight", None)
-        if class_weight is None or len(self.classes_) == 2:
-            return [self._problem(inputs, loss)]
-        labels, penalty = reading.read_labels(inputs.y, self.classes_), (1, inputs.data.columns)
-        factors = reading.class_factors(class_weight, self.classes_, labels, inputs.weights)
-        problems = []
-        for k, factor in enumerate(factors):
-            weights = inputs.weights * np.where(labels == k, factor, 1)
-            own = inputs._replace(y=np.where(labels == k, 1.0, -1.0), weights=weights)
-            problems.append(
-                reading.make_problem(own, loss, self._penalty(penalty), self.fit_intercept)
-            )
-        return problems
-
     def _effort(self, problem: Problem) -> Effort:
         arguments = vars(self)
         return effort_for(
@@ -195,16 +180,13 @@ class Namesake(Estimator):
         run.enough = tol if aim > _CHEAP_AIM else 0
         with progress_bar(bool(getattr(self, "verbose", False)), None, "it") as advance_bar:
             run.iterate(max_iter, lambda run: advance_bar(objective=run.objective, gap=run.gap))
-        run.warn_unless_within(tol, stacklevel=4)
+        run.warn_unless_within(tol)
         return run
 
-    def _store_runs(self, runs: list[Run]) -> None:
-        """The runs' outputs follow each other."""
-        w, b = map(
-            np.concatenate, zip(*(run.problem.data.unpack(run.model) for run in runs), strict=True)
-        )
-        self._store_model(w, b, runs[0].problem.data.X.dtype)
-        self.n_iter_ = max(run.iterations for run in runs)
+    def _store_run(self, run: Run) -> None:
+        data = run.problem.data
+        self._store_model(*data.unpack(run.model), data.X.dtype)
+        self.n_iter_ = run.iterations
 
     def _store_model(self, w: Array, b: Array, dtype: Any) -> None:
         self.coef_, self.intercept_ = np.ascontiguousarray(w, dtype), b.astype(dtype)

@@ -18,7 +18,7 @@ from downslope.linear._estimators.namesake import Namesake, Recipe, effort_for
 from downslope.linear._problem import losses
 from downslope.linear._problem.problem import Problem
 from downslope.linear._solvers.least_norm import least_norm_solution
-from downslope.linear._solvers.paths import Effort
+from downslope.linear._solvers.runs import Effort
 
 # From this release on, `LinearRegression` drops singular values below `tol` times the largest.
 _CUTS_AT_TOL = tuple(map(int, sklearn.__version__.split(".")[:2])) >= (1, 9)

@@ -17,19 +17,21 @@ from downslope._engine.checks import Array
 from downslope.linear._estimators import inputs as reading
 from downslope.linear._estimators.fitted import primed
 from downslope.linear._estimators.inputs import Inputs
-from downslope.linear._estimators.namesake import Namesake, Recipe, effort_for, penalized
+from downslope.linear._estimators.namesake import Recipe, effort_for, penalized
 from downslope.linear._estimators.scoring import check_routing, prediction_scorer
+from downslope.linear._estimators.separate_outputs import SeparateOutputs
 from downslope.linear._problem.losses import SQUARED, Loss
 from downslope.linear._problem.problem import Problem
+from downslope.linear._solvers.in_turn import Outcome
 from downslope.linear._solvers.least_norm import least_norm_solution
 from downslope.linear._solvers.leave_one_out import leave_one_out
-from downslope.linear._solvers.paths import Effort
+from downslope.linear._solvers.runs import Effort
 
 _CUTOFF = 1e-12  # Without a penalty. A singular value below this share is rounding error.
 _DEFAULT_TOL = 1e-4  # `Ridge`'s, for the classes that have none.
 
 
-class _Ridge(Namesake):
+class _Ridge(SeparateOutputs):
     _takes_several_targets = True
 
     def _alphas(self) -> Any:
@@ -56,24 +58,20 @@ class _Ridge(Namesake):
         return [penalized(part, Recipe(SQUARED, alpha, of_sum=True)) for part, alpha in parts]
 
     def _fit_inputs(self, inputs: Inputs) -> None:
-        name, iterations = self._fit_problems(self._problems(inputs))
+        iterations, name = self._fit_problems(self._problems(inputs))
         self.solver_, self.n_iter_ = name, np.full(len(np.atleast_2d(self.coef_)), iterations)
 
-    def _fit_problems(self, problems: list[Problem]) -> tuple[str | None, int]:
-        models, names, iterations = zip(*map(self._solve_part, problems), strict=True)
-        w, b = map(np.concatenate, zip(*map(problems[0].data.unpack, models), strict=True))
-        self._store_model(w, b, problems[0].data.X.dtype)
-        return names[0], max(iterations)
+    def _effort_in_turn(self, problems: list[Problem]) -> Effort | None:
+        has_ridge = all(problem.penalty.has_ridge for problem in problems)
+        return super()._effort_in_turn(problems) if has_ridge else None
 
-    def _solve_part(self, problem: Problem) -> tuple[Array, str | None, int]:
-        """The model, its solver and the iterations. Without a penalty, it is the shortest."""
-        start = None
+    def _solve_part(self, problem: Problem, start: Array | None) -> tuple[Array, Outcome]:
+        """Without a penalty, the model is the shortest."""
         if problem.penalty.is_smooth and not problem.penalty.has_ridge:
             start, *_, is_solved = least_norm_solution(problem, _CUTOFF)
             if is_solved:
-                return start, "direct", 1
-        run = self._solve(problem, start)
-        return run.model, run.name, run.iterations
+                return start, (1, "direct")
+        return super()._solve_part(problem, start)
 
 
 class _OnSigns(_Ridge):

@@ -13,17 +13,16 @@ from downslope.linear._estimators.inputs import Inputs
 from downslope.linear._estimators.namesake import (
     DEFAULT_MAX_ITER,
     L1_RATIOS,
-    Namesake,
     Recipe,
     effort_for,
     penalized,
 )
+from downslope.linear._estimators.separate_outputs import SeparateOutputs
 from downslope.linear._estimators.streaming import DEFAULT_BATCH_SIZE, Streaming
 from downslope.linear._problem import losses
 from downslope.linear._problem.losses import Loss
 from downslope.linear._problem.problem import Problem
-from downslope.linear._solvers.driver import Run
-from downslope.linear._solvers.paths import Effort
+from downslope.linear._solvers.runs import Effort
 from downslope.linear._solvers.stream import Stream
 from downslope.linear._solvers.trainer import MinibatchSettings
 
@@ -41,7 +40,7 @@ _LOSSES_WITH_EPSILON = {
 }
 
 
-class _Stochastic(Streaming, Namesake):
+class _Stochastic(Streaming, SeparateOutputs):
     alpha: float
     early_stopping: bool
     epsilon: float
@@ -50,6 +49,7 @@ class _Stochastic(Streaming, Namesake):
     loss: str
     max_iter: int
     penalty: str | None
+    t_: float
     tol: float | None
     warm_start: bool
     _streamed_dtype: str
@@ -85,17 +85,20 @@ class _Stochastic(Streaming, Namesake):
         inputs = draft._read(X, y, sample_weight, None)
         draft._learn_classes(inputs.y)
         problems = draft._problems(inputs)
-        starts = draft._starts(problems, coef_init, intercept_init)
-        draft._store_runs([*map(draft._solve, problems, starts)])
+        first, start = problems[0], draft._start(problems, coef_init, intercept_init)
+        vars(draft).pop("_wide", None)
+        draft.n_iter_, _ = draft._fit_problems(problems, start)
+        draft._stream = Stream.after_fit(first, draft._checksum())
+        draft.t_ = 1.0 + draft.n_iter_ * first.data.rows
         self._adopt(draft)
         return self
 
-    def _starts(self, problems: list[Problem], w: Any, b: Any) -> list[Array | None]:
+    def _start(self, problems: list[Problem], w: Any, b: Any) -> Array | None:
         if self.warm_start and hasattr(self, "coef_"):
             w, b = self.coef_ if w is None else w, self.intercept_ if b is None else b
         data, outputs = problems[0].data, sum(problem.outputs for problem in problems)
         if w is None and b is None:
-            return [None] * len(problems)
+            return None
         parts = []
         for name, given, shape in (
             ("coef_init", w, (outputs, data.columns)),
@@ -104,11 +107,11 @@ class _Stochastic(Streaming, Namesake):
             values = np.zeros(shape) if given is None else reading.finite_values(name, given)
             if values.size != np.prod(shape) or (outputs > 1 and values.shape != shape):
                 raise ValueError(f"Provided {name} does not match dataset, which needs {shape}")
-            parts.append(np.split(values.reshape(shape), len(problems)))
-        return [data.pack(w, b * self.fit_intercept) for w, b in zip(*parts, strict=True)]
+            parts.append(values.reshape(shape))
+        return data.pack(parts[0], parts[1] * self.fit_intercept)
 
     def _warm_start(self, problem: Problem) -> None:
-        """`_starts` has seen to that."""
+        """`_start` has seen to that."""
 
     def _recipe(self) -> Recipe:
         if self.penalty == "elasticnet" and self.l1_ratio is None:
@@ -129,12 +132,6 @@ class _Stochastic(Streaming, Namesake):
         """An epoch of the namesake's and an iteration of ours have nothing in common."""
         tol, most = self.tol or _DEFAULT_TOL, max(self.max_iter, DEFAULT_MAX_ITER)
         return effort_for(problem, tol, most, self.random_state, is_stochastic=True)
-
-    def _store_runs(self, runs: list[Run]) -> None:
-        vars(self).pop("_wide", None)
-        super()._store_runs(runs)
-        self._stream = Stream.after_fit(runs[0].problem, self._checksum())
-        self.t_ = 1.0 + self.n_iter_ * runs[0].problem.data.rows
 
     def _store_model(self, w: Array, b: Array, dtype: Any) -> None:
         self.coef_ = np.ascontiguousarray(w if is_classifier(self) else w[0], dtype)

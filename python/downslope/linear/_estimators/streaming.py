@@ -63,10 +63,8 @@ class Streaming(Estimator):
 
     def _checksum(self) -> int:
         """Tells whether the caller has assigned or edited the model since we stored it."""
-        parts = (
-            np.ascontiguousarray(part, "<f8")
-            for part in (self.coef_, getattr(self, "intercept_", 0))
-        )
+        rows = *np.atleast_2d(self.coef_), getattr(self, "intercept_", 0)
+        parts = (np.ascontiguousarray(row, "<f8") for row in rows)  # No copy of a whole model.
         return functools.reduce(lambda value, part: zlib.crc32(part.data, value), parts, 0)
 
     def _check_streamed_classes(self, classes: Any) -> None:

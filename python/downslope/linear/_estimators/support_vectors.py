@@ -8,16 +8,18 @@ from sklearn import svm
 
 from downslope._engine.checks import Array, number
 from downslope.linear._estimators.inputs import Inputs
-from downslope.linear._estimators.namesake import L1_RATIOS, Namesake, Recipe, penalized
+from downslope.linear._estimators.namesake import L1_RATIOS, Recipe, penalized
+from downslope.linear._estimators.separate_outputs import SeparateOutputs
 from downslope.linear._problem import losses
+from downslope.linear._problem.data import Data
 from downslope.linear._problem.problem import Problem
 
 
-class _Liblinear(Namesake):
+class _Liblinear(SeparateOutputs):
     """As in LIBLINEAR, the intercept is the penalized coefficient of a constant feature."""
 
     intercept_scaling: float
-    n_features_in_: int
+    _coef_dtype = np.float64
 
     def _problems(self, inputs: Inputs) -> list[Problem]:
         if self.fit_intercept:
@@ -28,9 +30,12 @@ class _Liblinear(Namesake):
             for problem in self._against_the_rest(inputs, recipe.loss)
         ]
 
+    def _unpack(self, data: Data, model: Array) -> tuple[Array, Array]:
+        w, b = data.unpack(model)
+        return (w[:, :-1], self.intercept_scaling * w[:, -1]) if self.fit_intercept else (w, b)
+
     def _store_model(self, w: Array, b: Array, dtype: Any) -> None:
-        self.coef_ = np.ascontiguousarray(w[:, : self.n_features_in_])
-        self.intercept_ = self.intercept_scaling * w[:, -1] if self.fit_intercept else 0.0
+        self.coef_, self.intercept_ = w, b if self.fit_intercept else 0.0
 
 
 class LinearSVC(_Liblinear, svm.LinearSVC):  # type: ignore[misc]

@@ -71,18 +71,19 @@ class Problem:
             self, seen=seen, weight_sum=self.weight_sum * share, weighted_rows=int(count)
         )
 
+    def binary_part(self, k: int) -> "Problem":
+        """An output as a problem of its own: one target, or one class against the rest."""
+        y, offsets = self.seen.y, self.seen.offsets
+        seen = self.seen._replace(
+            y=y[:, k].copy() if y.ndim == 2 else np.where(y == k, 1.0, -1.0),
+            offsets=None if offsets is None else offsets[:, [k]].copy(),
+        )
+        loss, penalty = self.loss.one_against_the_rest, self.penalty.of_output(k)
+        return dataclasses.replace(self, loss=loss, penalty=penalty, seen=seen)
+
     @lazy
     def binary_parts(self) -> list["Problem"]:
-        """Each output as a problem of its own: one target, or one class against the rest."""
-        y, offsets, parts = self.seen.y, self.seen.offsets, []
-        for k in range(self.outputs):
-            own = y[:, k].copy() if y.ndim == 2 else np.where(y == k, 1.0, -1.0)
-            seen = self.seen._replace(
-                y=own, offsets=None if offsets is None else offsets[:, [k]].copy()
-            )
-            loss, penalty = self.loss.one_against_the_rest, self.penalty.of_output(k)
-            parts.append(dataclasses.replace(self, loss=loss, penalty=penalty, seen=seen))
-        return parts
+        return [self.binary_part(k) for k in range(self.outputs)]
 
     @property
     def parts(self) -> list[tuple[slice, "Problem"]]:

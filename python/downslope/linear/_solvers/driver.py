@@ -1,12 +1,12 @@
 """Runs a list of solvers on one problem."""
 
 import math
-import warnings
 from collections.abc import Callable
 
 import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
+from downslope._engine.warning import warn_the_caller
 from downslope.linear._problem.duality import has_certificate
 from downslope.linear._problem.problem import Problem
 from downslope.linear._solvers.base import ROUNDING, Check, Solver, Start
@@ -83,7 +83,7 @@ class Run(Solver):
             if check.error < self.error:
                 self.gap, self.error = check.gap, check.error
 
-    def warn_unless_within(self, tol: float, stacklevel: int) -> None:
+    def warn_unless_within(self, tol: float) -> None:
         if tol == 0 or self.has_met(tol):
             return
         gap = f", and the duality gap is {self.gap:.3g}" if math.isfinite(self.gap) else ""
@@ -92,9 +92,8 @@ class Run(Solver):
             if self.done
             else "Raise max_iter or tol"
         )
-        warnings.warn(
+        warn_the_caller(
             f"solver={self.name!r} did not converge to tol={tol:g} in {self.iterations} "
             f"iterations: the objective is {self.objective:.6g}{gap}. {advice}.",
             ConvergenceWarning,
-            stacklevel=stacklevel + 1,
         )

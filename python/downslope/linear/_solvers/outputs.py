@@ -19,6 +19,13 @@ _THREADED_FROM = 20
 _VECTORS, _SHARE_OF_DATA, _ALWAYS_AT_ONCE = 4, 1 / 2, 4
 
 
+def outputs_at_once(problem: Problem) -> int:
+    if problem.is_distributed or costs.one_pass(problem, 1) < _THREADED_FROM * costs.CALL:
+        return 1
+    affordable = _SHARE_OF_DATA * problem.stored / (_VECTORS * sum(problem.data.X.shape))
+    return min(_core.thread_count(), max(int(affordable), _ALWAYS_AT_ONCE))
+
+
 class Separately(Solver):
     """For solvers that visit only the rows that matter to their output, and so can share no pass.
 
@@ -29,10 +36,7 @@ class Separately(Solver):
         self, problem: Problem, start: Start, tol: float, seed: int, *, build: Build
     ) -> None:
         super().__init__(problem, start, tol, seed)
-        is_large = costs.one_pass(problem, 1) >= _THREADED_FROM * costs.CALL
-        affordable = _SHARE_OF_DATA * problem.stored / (_VECTORS * sum(problem.data.X.shape))
-        self._at_once = min(_core.thread_count(), max(int(affordable), _ALWAYS_AT_ONCE))
-        self._at_once = self._at_once if is_large and not problem.is_distributed else 1
+        self._at_once = outputs_at_once(problem)
         if problem.fit_intercept:
             _ = problem.centre  # Measured once, for all outputs.
         self.model = self.model.copy()

@@ -1,6 +1,5 @@
 """Fits along a path of penalties, and on the folds of a cross-validation."""
 
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
@@ -16,8 +15,7 @@ from downslope.linear._solvers.base import Start
 from downslope.linear._solvers.choice import choose, paths_use_gram
 from downslope.linear._solvers.driver import Run
 from downslope.linear._solvers.least_squares import errors_on_gram, negligible_gain
-from downslope.linear._threads import in_threads
-from downslope.solve import progress_bar
+from downslope.linear._solvers.runs import Runs
 
 _T = TypeVar("_T")
 
@@ -28,15 +26,6 @@ _THREADED_FOLDS_FROM, _THREADED_PASSES_FROM = 8, 500
 _ALPHAS_AT_ONCE = 2**16  # Times the features. They are judged together, on a Gram matrix.
 _ERROR_ACCURACY = 1e-9  # Of a held-out error that comes from a Gram matrix.
 _ENTRIES_AT_ONCE = 2**19  # Of the held-out rows, which are copied to be scored.
-
-
-class Effort(NamedTuple):
-    """How far to solve each problem. A run that misses `aim` warns only if it misses `tol` too."""
-
-    tol: float
-    aim: float
-    max_iter: int
-    seed: int
 
 
 class Fold(NamedTuple):
@@ -62,22 +51,8 @@ def largest_alpha(problem: Problem) -> float:
     return float(problem.penalty.entry_points(problem.correlations(slopes)).max())
 
 
-class Paths:
-    """Follows any number of paths under one progress bar, and remembers the worst of their runs."""
-
-    def __init__(self, effort: Effort, count: int, verbose: object) -> None:
-        self._effort, self._bar = effort, progress_bar(bool(verbose), count, "fit")
-        self._lock, self._is_over = threading.Lock(), False
-        self._worst: Run | None = None
-
-    def __enter__(self) -> "Paths":
-        self._advance_bar = self._bar.__enter__()
-        return self
-
-    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
-        self._bar.__exit__(None, None, None)
-        if kind is None and self._worst is not None:
-            self._worst.warn_unless_within(self._effort.tol, stacklevel=4)
+class Paths(Runs):
+    """Follows any number of paths."""
 
     def follow(
         self, problem: Problem, alphas: Array, l1_ratio: float, start: Start
@@ -97,15 +72,9 @@ class Paths:
             yield from self._follow_on_gram(problem, alphas[first : first + size], l1_ratio, w)
 
     def _run(self, problem: Problem, alpha: float, l1_ratio: float, start: Start, fits: int) -> Run:
-        tol, aim, max_iter, seed = self._effort
+        _, aim, _, seed = self._effort
         problem = problem.with_penalty(problem.penalty.at_strength(float(alpha), l1_ratio))
-        run = Run(problem, start, aim, seed, choose("auto", problem, None, aim, fits))
-        run.iterate(max_iter, lambda _: self._is_over)
-        with self._lock:
-            self._advance_bar()
-            if not run.has_met(tol if self._worst is None else self._worst.error):
-                self._worst = run
-        return run
+        return self.finish(Run(problem, start, aim, seed, choose("auto", problem, None, aim, fits)))
 
     def _follow_on_gram(
         self, problem: Problem, alphas: Array, l1_ratio: float, w: Array
@@ -159,15 +128,12 @@ class Paths:
             alphas = fold.alphas / (training.weight_sum if of_sum else 1)
             return judge(fold, self.follow(training, alphas, fold.l1_ratio, Start()))
 
-        def abandon() -> None:
-            self._is_over = True
-
         at_once, calls = _core.thread_count(), costs.one_pass(problem) / costs.CALL
         if calls < _THREADED_FOLDS_FROM or (
             calls > _THREADED_PASSES_FROM * at_once and not problem.loss.is_quadratic
         ):
             at_once = 1
-        return in_threads(on_fold, folds, min(at_once, threads or at_once), abandon)
+        return self.side_by_side(on_fold, folds, min(at_once, threads or at_once))
 
 
 def with_grams(problem: Problem, folds: list[Fold]) -> list[Fold]:
