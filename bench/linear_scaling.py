@@ -69,7 +69,7 @@ def fits():
     yield "cd", "the same, a lasso", partial(model.fit, X.tocsc(), y)
     X, files = datasets.wordnet_nouns()[0], datasets.glosses()[1]
     yield (
-        "dual, by class",
+        "classes in turn",
         "WordNet in 9 classes, `LinearSVC`",
         partial(linear.LinearSVC().fit, X, files % 9),
     )
